@@ -1,0 +1,94 @@
+"""Top-k% selection, and AIMLE: a gradient through it. Needs only torch, so copy it out freely.
+
+    select = AIMLE()
+    r = select(scores, candidates, 50)   # exactly 0 or 1, yet loss.backward() reaches `scores`
+
+Top-k is a step function, so its true gradient is zero almost everywhere. AIMLE asks instead: if
+the scores moved a finite step along the incoming gradient, which choices would flip?
+
+Minervini, Franceschi and Niepert, "Adaptive Perturbation-Based Gradient Estimation for Discrete
+Latent Variable Models", AAAI 2023.
+
+Shapes: B rows, W items a row.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def top_k_percent(scores: Tensor, candidates: Tensor, percent: float | Tensor) -> Tensor:
+    """Mark the best max(1, round(n * percent / 100)) of each row's n candidates.
+
+    scores: (B, W). candidates: (B, W) bool. percent: one number, or (B, 1) for one a row.
+    Ties go to the earlier item. Returns (B, W) of 0 and 1, in the dtype of `scores`.
+    """
+    n = candidates.sum(-1, keepdim=True)  # (B, 1)
+    # A tensor divisor, because CUDA multiplies by a number's reciprocal and so misses exact halves.
+    count = (n * percent / torch.full_like(n, 100)).round().clamp(min=1)
+    order = scores.masked_fill(~candidates, -torch.inf).argsort(dim=-1, descending=True, stable=True)
+    in_top = torch.arange(scores.shape[-1], device=scores.device) < count  # (B, W), by rank
+    return (torch.zeros_like(candidates).scatter(-1, order, in_top) & candidates).to(scores.dtype)
+
+
+class AIMLE(nn.Module):
+    """Top-k% whose backward pass is a finite difference with a step that tunes itself.
+
+    noise: scale of the Gumbel noise added to the scores in training.
+    target: the number of non-zero gradient entries a row that the step is tuned to give.
+    beta, beta_step: the step's first size, relative to the scores, and its change per backward pass.
+    central: difference both ways (less biased), or one way as in the REFER paper.
+    """
+
+    beta: Tensor
+    flips: Tensor
+
+    def __init__(
+        self,
+        noise: float = 1.0,
+        target: float = 4.0,
+        beta: float = 0.5,
+        beta_step: float = 0.02,
+        central: bool = True,
+    ) -> None:
+        super().__init__()
+        self.noise, self.target, self.beta_step, self.central = noise, target, beta_step, central
+        self.register_buffer("beta", torch.tensor(float(beta)))
+        self.register_buffer("flips", torch.tensor(1.0))  # running mean of non-zero entries a row
+
+    def forward(self, scores: Tensor, candidates: Tensor, percent: float | Tensor) -> Tensor:
+        """As `top_k_percent`; in training mode also noisy and differentiable."""
+        if not self.training:
+            return top_k_percent(scores, candidates, percent)
+        return _Select.apply(scores.float(), candidates, percent, self)
+
+    def gradient(self, scores: Tensor, noisy: Tensor, candidates: Tensor, percent: float | Tensor, g: Tensor) -> Tensor:
+        """Estimate dL/ds from g = dL/dr, and adapt beta. All tensors are (B, W)."""
+        g = g.masked_fill(~candidates, 0)
+        g_norm = g.norm()
+        # lambda makes the nudge beta times as large as the scores, whatever the scale of the loss.
+        step = torch.where(g_norm > 0, self.beta * scores.masked_fill(~candidates, 0).norm() / g_norm, 0)
+        better = top_k_percent(noisy - step * g, candidates, percent)
+        worse = top_k_percent(noisy + step * g if self.central else noisy, candidates, percent)
+        change = worse - better  # descent raises the scores that only the better choice holds
+
+        self.flips.lerp_(change.abs().sum(-1).mean(), 0.1)
+        self.beta.add_(torch.where(self.flips < self.target, self.beta_step, -self.beta_step)).clamp_(min=0)
+        return torch.where(step > 0, change / (2 * step if self.central else step), 0)
+
+
+class _Select(torch.autograd.Function):
+    """Hands both passes the same noise: only then is a flipped choice due to the nudge alone."""
+
+    @staticmethod
+    def forward(ctx: Any, scores: Tensor, candidates: Tensor, percent: float | Tensor, aimle: AIMLE) -> Tensor:
+        uniform = torch.rand_like(scores).clamp(min=1e-20)
+        noisy = scores - aimle.noise * (-uniform.log()).log()  # Gumbel
+        ctx.save_for_backward(scores, noisy, candidates)
+        ctx.percent, ctx.aimle = percent, aimle
+        return top_k_percent(noisy, candidates, percent)
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor, None, None, None]:
+        return ctx.aimle.gradient(*ctx.saved_tensors, ctx.percent, g), None, None, None
