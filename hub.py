@@ -1,0 +1,82 @@
+"""Find a public checkpoint, by hub name or folder, and read its files."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from files import UserError, cause, reading
+
+REFETCH = "delete it and fetch it again"
+SAFETENSORS_TYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+
+def find(name: str, *filenames: str) -> Path:
+    """The first of `filenames` that checkpoint `name` has, downloaded if need be."""
+    if Path(name).is_dir():
+        for filename in filenames:
+            if (Path(name) / filename).is_file():
+                return Path(name) / filename
+    else:
+        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache  # slow to import
+
+        for filename in filenames:
+            try:
+                cached = try_to_load_from_cache(name, filename)  # a cached model needs no network
+                return Path(cached if isinstance(cached, str) else hf_hub_download(name, filename))
+            except errors.RemoteEntryNotFoundError:
+                continue
+            except Exception as error:  # the hub's HTTP client has exception types of its own
+                if isinstance(try_to_load_from_cache(name, filenames[-1]), str):
+                    continue  # offline, and the cache holds a later choice
+                raise UserError(
+                    f"encoder {name} is not a folder, and its {filename} could not be downloaded from huggingface.co "
+                    f"({cause(error.__cause__ or error)}); check the name and the network, or give --encoder a folder"
+                ) from error
+    raise UserError(f"{name}: has no {' or '.join(filenames)}")
+
+
+def read_config(name: str) -> dict[str, Any]:
+    path = find(name, "config.json")
+    with reading(path, REFETCH):
+        return dict(json.loads(path.read_bytes()))
+
+
+def read_weights(name: str) -> dict[str, Tensor]:
+    path = find(name, "model.safetensors", "pytorch_model.bin")
+    with reading(path, REFETCH):
+        if path.suffix == ".safetensors":
+            return read_safetensors(path)
+        return dict(torch.load(path, map_location="cpu", weights_only=True))
+
+
+def read_safetensors(path: Path) -> dict[str, Tensor]:
+    """The format: 8 bytes of header length, a JSON header, then each tensor's raw bytes."""
+    tensors = {}
+    with path.open("rb") as file:
+        start = 8 + int.from_bytes(file.read(8), "little")
+        if start > path.stat().st_size:
+            raise ValueError("not a safetensors file")
+        header = json.loads(file.read(start - 8))
+        header.pop("__metadata__", None)
+        for name, entry in header.items():
+            begin, end = entry["data_offsets"]
+            raw = torch.empty(end - begin, dtype=torch.uint8)  # a buffer each: offsets need not be aligned
+            file.seek(start + begin)
+            if file.readinto(raw.numpy().data) != end - begin:
+                raise ValueError(f"it ends inside {name}")
+            tensors[name] = raw.view(SAFETENSORS_TYPES[entry["dtype"]]).view(entry["shape"])
+    return tensors

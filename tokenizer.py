@@ -1,0 +1,117 @@
+"""Words to a checkpoint's token ids, one word at a time, so that every piece knows its word."""
+
+import struct
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import tokenizers
+from tokenizers import models, normalizers, processors
+
+import hub
+from files import reading
+
+Marker = tuple[int, int]  # a special token's id and type
+
+
+class Tokenizer:
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        self.backend = backend
+        backend.no_padding()  # some tokenizer files pad and truncate to 128
+        backend.no_truncation()
+        backend.encode_special_tokens = True  # a literal "[SEP]" in a text is text
+        self.unknown = next(i for i in map(backend.token_to_id, ("[UNK]", "<unk>")) if i is not None)
+        self.templates = {1: read_template(backend.encode("a")), 2: read_template(backend.encode("a", "a"))}
+        self._markers = {token for markers in self.templates[2][0] for token, _ in markers}
+        self._cache: dict[str, list[int]] = {}
+
+    def pieces(self, words: Sequence[str]) -> list[list[int]]:
+        """Each word's ids. Joined, they are the ids of " ".join(words)."""
+        spaced = [*words[:1], *(" " + word for word in words[1:])]  # RoBERTa's pieces include the space
+        return [self._cache.get(word) or self._encode(word) for word in spaced]
+
+    def _encode(self, word: str) -> list[int]:
+        ids = self.backend.encode(word, add_special_tokens=False).ids
+        # Even a word that the normaliser erases needs a piece to score, and none may pass for a marker.
+        self._cache[word] = [self.unknown if i in self._markers else i for i in ids] or [self.unknown]
+        return self._cache[word]
+
+
+def read_template(probe: tokenizers.Encoding) -> tuple[list[list[Marker]], list[int]]:
+    """The special tokens before, between and after the texts of an encoding, and each text's type."""
+    markers: list[list[Marker]] = [[] for _ in range(probe.n_sequences + 1)]
+    types: dict[int, int] = {}
+    for token, token_type, text in zip(probe.ids, probe.type_ids, probe.sequence_ids, strict=True):
+        if text is None:
+            markers[len(types)].append((token, token_type))
+        else:
+            types[text] = token_type
+    return markers, list(types.values())
+
+
+def load_tokenizer(name: str) -> Tokenizer:
+    """The tokenizer of a checkpoint, by hub name or folder."""
+    big_bird = hub.read_config(name).get("model_type") == "big_bird"
+    return read_tokenizer(hub.find(name, *["spiece.model"] * big_bird, "tokenizer.json"), hub.REFETCH)
+
+
+def read_tokenizer(path: Path, remedy: str) -> Tokenizer:
+    with reading(path, remedy):
+        if path.suffix == ".model":
+            return Tokenizer(from_spiece(path.read_bytes()))
+        return Tokenizer(tokenizers.Tokenizer.from_file(str(path)))
+
+
+def from_spiece(data: bytes) -> tokenizers.Tokenizer:
+    """Build BigBird's tokenizer from its SentencePiece file: a Unigram model that normalises only spaces."""
+    NORMAL, UNKNOWN, USER_DEFINED = 1, 2, 4
+    vocab: list[tuple[str, float]] = []
+    unknown = 0
+    for field, message in protobuf_fields(data):
+        values = dict(protobuf_fields(message))
+        if field == 1:  # a piece: 1 text, 2 score, 3 kind
+            text, kind = values[1].decode(), values.get(3, bytes([NORMAL]))[0]
+            (score,) = struct.unpack("<f", values.get(2, bytes(4)))
+            if kind == UNKNOWN:
+                unknown = len(vocab)
+            if kind != NORMAL:
+                # SentencePiece always takes a user-defined piece and never a control piece. Scores
+                # do the same here, and keep BigBird's own markers out of a user's text as well.
+                score = 1.0 if kind == USER_DEFINED and text not in ("[CLS]", "[SEP]", "[MASK]") else -100.0
+            vocab.append((text, score))
+        elif (field == 2 and values.get(3, b"\1") != b"\1") or (field == 3 and values.get(2)):
+            raise ValueError("only a Unigram model with no character map is supported")
+    backend = tokenizers.Tokenizer(models.Unigram(vocab, unknown, False))
+    backend.normalizer = normalizers.Sequence(
+        [normalizers.Strip(), normalizers.Prepend("▁"), normalizers.Replace(tokenizers.Regex(" +"), "▁")]
+    )
+    backend.post_processor = processors.TemplateProcessing(
+        single="[CLS] $A [SEP]",
+        pair="[CLS] $A [SEP] $B [SEP]",
+        special_tokens=[(marker, backend.token_to_id(marker)) for marker in ("[CLS]", "[SEP]")],
+    )
+    return backend
+
+
+def protobuf_fields(data: bytes) -> Iterator[tuple[int, bytes]]:
+    """Each field of a protobuf message: its number, and its value still as bytes."""
+
+    def varint(at: int) -> tuple[int, int]:
+        value = shift = 0
+        while True:
+            value |= (data[at] & 0x7F) << shift
+            at, shift = at + 1, shift + 7
+            if data[at - 1] < 0x80:
+                return value, at
+
+    at = 0
+    while at < len(data):
+        key, at = varint(at)
+        wire = key & 7
+        if wire == 2:
+            size, at = varint(at)
+        else:
+            size = varint(at)[1] - at if wire == 0 else {1: 8, 5: 4}[wire]
+        if at + size > len(data):
+            raise ValueError("the file is cut short")
+        yield key >> 3, data[at : at + size]
+        at += size
