@@ -1,0 +1,59 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from batches import by_length, collate, encode
+from conftest import rows_of
+from data import Example
+from tokenizer import load_tokenizer
+
+
+def test_words_and_tokens_map_both_ways(make_run):
+    rows = rows_of(make_run())
+    batch = collate(rows)
+    by_token, by_word = torch.rand(batch.ids.shape), torch.rand(batch.words.shape)
+    for i, row in enumerate(rows):
+        word = row.tokens[2].tolist()
+        means = [by_token[i, : len(word)][row.tokens[2] == w].mean() for w in range(len(row.gold))]
+        torch.testing.assert_close(batch.to_words(by_token)[i][batch.words[i]], torch.stack(means))
+        expected = [7 if w < 0 else by_word[i, w].item() for w in word]
+        assert batch.to_tokens(by_word, 7)[i][batch.mask[i]].tolist() == expected
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_truncation_keeps_whole_first_words_and_their_highlights(tiny, seed):
+    rng, tokenizer = random.Random(seed), load_tokenizer(tiny)
+    for _ in range(200):
+        texts = [
+            rng.choices(["the", "baker", "zebra", "x" * 40], k=rng.randint(1, 20)) for _ in range(rng.randint(1, 2))
+        ]
+        marks = tuple(bytes(rng.choices([0, 1], k=len(words))) for words in texts)
+        example, limit = Example(tuple(map(" ".join, texts)), 0, marks), rng.randint(8, 120)
+        row, whole = encode(example, tokenizer, limit), encode(example, tokenizer, 10_000)
+        assert row.tokens.shape[1] <= limit and min(row.lengths) >= 1
+        assert row.truncated == (whole.tokens.shape[1] > limit) and not whole.truncated
+        assert row.gold.tobytes() == b"".join(m[:n] for m, n in zip(marks, row.lengths, strict=True))
+        assert set(row.tokens[2]) == {-1, *range(len(row.gold))}
+
+
+def test_the_longer_text_is_cut_first(tiny):
+    example = Example(("the " * 2000, "baker was sad"), 0)
+    assert encode(example, load_tokenizer(tiny), 20).lengths == (14, 3)
+
+
+@pytest.mark.parametrize("n", [1, 31, 32, 1600])
+def test_batches_hold_each_row_once(make_run, toy, n):
+    rows = rows_of(make_run(), toy.train[:n])
+    for rng in (None, np.random.default_rng(0)):
+        batches = by_length(rows, 8, rng)
+        assert sorted(np.concatenate(batches)) == list(range(n))
+        assert len(batches) == -(-n // 8) and max(map(len, batches)) <= 8
+
+
+def test_batches_have_little_padding_and_vary_by_seed(make_run, toy):
+    rows = rows_of(make_run(), toy.train)
+    first, second = (by_length(rows, 8, np.random.default_rng(seed)) for seed in (0, 1))
+    assert np.mean([collate([rows[i] for i in b]).mask.float().mean() for b in first]) > 0.98
+    assert len({frozenset(b) for b in first} & {frozenset(b) for b in second}) < 5
