@@ -1,0 +1,26 @@
+"""Write an experiment's figures to experiments/results/, with what is needed to trace them."""
+
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from files import write_json
+
+RESULTS = Path(__file__).parent / "results"
+
+
+def git(*arguments: str) -> str:
+    return subprocess.run(["git", *arguments], cwd=RESULTS.parent, capture_output=True, text=True).stdout.strip()
+
+
+COMMIT = git("describe", "--always", "--dirty")  # read at the start, while the files are those that were imported
+
+
+def record(name: str, device: str, figures: dict[str, Any]) -> None:
+    cpu = f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} threads"
+    hardware = torch.cuda.get_device_name(device) if device.startswith("cuda") else cpu
+    path = RESULTS / f"{name}.json"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_json(path, {"commit": COMMIT, "hardware": hardware, "torch": torch.__version__} | figures)

@@ -1,0 +1,127 @@
+"""Every setting of a run, declared once: its default, its limits, and the flag that sets it."""
+
+import argparse
+import math
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import torch
+
+from data import DATASETS
+from files import UserError
+
+BF16, FP32 = "bfloat16", "float32"
+
+
+def flag(default: Any, text: str, low: float | None = None, high: float = math.inf, **argument: Any) -> Any:
+    """A setting with a flag. `low` and `high` bound a number; `argument` goes to argparse."""
+    argument = {"type": str if default is None else type(default), "help": text} | argument
+    return field(default=default, metadata={"argument": argument, "low": low, "high": high})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The defaults are the laptop preset, chosen on validation data by experiments/tune.py."""
+
+    dataset: str = flag("toy", "what to train on; toy is synthetic", choices=list(DATASETS))
+    method: str = flag("refer", "how to train", choices=["refer"])
+    preset: str = flag("laptop", "a set of defaults: paper on CUDA, laptop elsewhere", choices=["laptop", "paper"])
+    encoder: str = flag("sentence-transformers/all-MiniLM-L6-v2", "BERT, RoBERTa or BigBird: a hub name or folder")
+    data_dir: str | None = flag(None, "where data is kept (default: $REFER_DATA, else ~/.cache/nanorefer)")
+
+    faithfulness: float = flag(0.5, "weight of the sufficiency and comprehensiveness losses", 0)
+    plausibility: float = flag(1.0, "weight of the loss against human highlights", 0)
+    k: tuple[int, ...] = flag((50,), "the rationale's size in percent of the words", 1, 100, type=int, nargs="+")
+    estimator: str = flag("aimle", "the gradient through top-k", choices=["aimle", "none"])
+
+    epochs: int = flag(4, "passes over the training rows", 1)
+    max_steps: int | None = flag(None, "train for no more steps than this", 1, type=int)
+    batch_size: int = flag(32, "examples a step", 1)
+    lr: float = flag(2e-4, "peak learning rate", 1e-12)
+    train_size: int | None = flag(10_000, "train on a seeded sample of at most this many rows", 1)
+    eval_size: int | None = flag(None, "use at most this many validation rows, and test rows", 1, type=int)
+    max_length: int = flag(512, "tokens an example; longer ones are truncated", 8)
+    seed: int = flag(0, "for the new weights, the sample, the order and the noise", 0, 2**31)
+    device: str = flag("auto", "cpu, cuda or cuda:N")
+    dtype: str = flag("auto", "bfloat16 where the hardware has it", choices=["auto", BF16, FP32])
+    save_every: int = flag(500, "steps between checkpoints; each validation writes one too", 1)
+
+    # These have no flag: edit them here, or pass them to `resolve`.
+    patience: int = 2  # stop after this many validations in a row with no new best
+    layer_decay: float = 0.8  # each layer learns this much slower than the one above it
+    dropout: float = 0.0
+    noise: float = 1.0  # scale of AIMLE's Gumbel noise
+    target: float = 4.0  # the words an example that AIMLE's step should flip
+    boost: float = 1.0
+    balance: float = 0.5  # highlighted words weigh (other words / highlighted words) ** balance
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "k", tuple(sorted(set(self.k))))
+        for setting in fields(self):
+            low, high, value = setting.metadata.get("low"), setting.metadata.get("high"), getattr(self, setting.name)
+            for number in value if isinstance(value, tuple) else [value]:
+                if low is not None and number is not None and not (low <= number <= high and math.isfinite(number)):
+                    limits = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+                    raise UserError(f"{flag_name(setting.name)} must be {limits}, not {number}")
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "laptop": {},
+    "paper": {
+        "encoder": "google/bigbird-roberta-base",
+        "lr": 2e-5,
+        "epochs": 10,
+        "patience": 5,
+        "train_size": None,
+        "layer_decay": 1.0,
+        "balance": 1.0,
+    },
+}
+
+
+def flag_name(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    """A flag that is not given stays out of the parsed result, so that a preset or a saved run can fill it."""
+    for setting in fields(Settings):
+        if argument := dict(setting.metadata.get("argument", {})):
+            laptop = " ".join(map(str, setting.default)) if isinstance(setting.default, tuple) else setting.default
+            if setting.name in PRESETS["paper"]:
+                argument["help"] += f" (laptop: {laptop}; paper: {PRESETS['paper'][setting.name] or 'all'})"
+            elif laptop is not None and setting.name != "preset":
+                argument["help"] += f" (default: {laptop})"
+            parser.add_argument(flag_name(setting.name), default=argparse.SUPPRESS, **argument)
+
+
+def resolve(**given: Any) -> Settings:
+    """Complete the given settings from the hardware and the preset."""
+    device = pick_device(given.get("device", "auto"))
+    preset = given.get("preset", "paper" if device.type == "cuda" else "laptop")
+    dtype = given.get("dtype", "auto")
+    if dtype == "auto":
+        dtype = BF16 if has_bf16(device) else FP32
+    given.update(preset=preset, device=str(device), dtype=dtype)
+    return Settings(**PRESETS[preset] | given)
+
+
+def pick_device(name: str) -> torch.device:
+    try:
+        device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UserError(f"--device {name} is not available here; try --device cpu") from error
+    return device
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether the hardware computes in bfloat16. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
+
+
+def autocast(settings: Settings) -> torch.autocast:
+    """Within this, matrix products run in the run's dtype. The weights stay in float32."""
+    return torch.autocast(torch.device(settings.device).type, torch.bfloat16, enabled=settings.dtype == BF16)

@@ -1,0 +1,154 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from sklearn import metrics as sk
+
+import train
+from aimle import top_k_percent
+from batches import collate
+from conftest import EXAMPLES, MINILM, rows_of
+from data import Example
+from evaluate import predict, score
+from refer import plausibility_loss
+
+
+def retyped(run, example, keep):
+    """The slow way to cut an input: type only the kept words, and run them alone."""
+    keep = iter(keep)
+    texts = tuple(" ".join(word for word in text.split() if next(keep)) for text in example.texts)
+    return run.model.task(collate(rows_of(run, [Example(texts, example.label)])))[0]
+
+
+def gradients(module):
+    return torch.cat([p.grad.flatten() if p.grad is not None else torch.zeros(p.numel()) for p in module.parameters()])
+
+
+@pytest.mark.parametrize("share", [0, 0.3, 0.7, 1])
+def test_deleting_words_is_never_having_typed_them(make_run, share):
+    run = make_run()
+    batch = collate(rows_of(run))
+    keep = (torch.rand(batch.words.shape) < share).float()
+    expected = [retyped(run, example, k) for example, k in zip(EXAMPLES, keep, strict=True)]
+    torch.testing.assert_close(run.model.task(batch, keep), torch.stack(expected))
+
+
+@pytest.mark.parametrize("ks", [(50,), (10, 50, 100)])
+def test_loss_is_the_papers_equations(make_run, ks):
+    run = make_run(k=ks, faithfulness=0.7, plausibility=0.3, balance=1.0)
+    model, faithful, rated = run.model.eval(), [], []
+    for example, row in zip(EXAMPLES, rows_of(run), strict=True):
+        s = model.extractor(collate([row]))
+        for k in ks:
+            r = top_k_percent(s, s == s, k)[0]
+            x, alone, rest = (-retyped(run, example, keep).log_softmax(0)[example.label] for keep in (r + 1, r, 1 - r))
+            faithful.append(x + 0.7 * (max(0, alone - x + 0.1) + max(0, x - rest + 1.0)))
+        if example.highlight:
+            rated += zip(s[0], row.gold, strict=True)
+    weight = sum(not gold for _, gold in rated) / sum(gold for _, gold in rated)
+    plaus = [-weight * F.logsigmoid(s) if gold else -F.logsigmoid(-s) for s, gold in rated]
+    expected = sum(faithful) / len(faithful) + 0.3 * sum(plaus) / len(plaus)
+    torch.testing.assert_close(model.loss(collate(rows_of(run)))["loss"], expected)
+
+
+def test_a_batch_without_highlights_has_no_plausibility_loss(make_run):
+    batch = collate(rows_of(make_run(), [e for e in EXAMPLES if not e.highlight]))
+    assert plausibility_loss(torch.randn(batch.words.shape), batch, 0.5) == 0
+
+
+@pytest.mark.parametrize("estimator", ["aimle", "none"])
+@pytest.mark.parametrize("term", ["suff", "comp"])
+def test_faithfulness_reaches_the_extractor_through_the_estimator_alone(make_run, toy, term, estimator):
+    run = make_run(estimator=estimator)
+    run.model.train().loss(collate(rows_of(run, toy.train[:32])))[term].backward()
+    assert gradients(run.model.extractor).isfinite().all()
+    assert gradients(run.model.extractor).any() == (estimator == "aimle")
+
+
+def test_the_task_model_is_not_trained_to_fail_on_the_rest(make_run):
+    run = make_run()
+    batch = collate(rows_of(run))
+    (g_comp,), (g_task,) = (
+        torch.autograd.grad(run.model.train().loss(batch)[term], run.model.task.head.weight)
+        for term in ("comp", "task")
+    )
+    torch.testing.assert_close(g_comp, g_task)  # untrained, every hinge is open: only CE(x) is left
+
+
+def test_our_optimiser_is_plain_adamw(make_run, toy):
+    """The standing sparse gradient of the token tables changes no number."""
+    ours, plain = (make_run(layer_decay=1.0) for _ in range(2))
+    optimizer = train.make_optimizer(ours.model)
+    adamw = torch.optim.AdamW(plain.model.parameters(), 1e-3, (0.9, 0.98), weight_decay=0)
+    for step in range(3):
+        batch = collate(rows_of(ours, toy.train[4 * step : 4 * step + 4]))
+        train.train_step(ours.model.eval(), optimizer, batch, 1e-3)
+        adamw.zero_grad()
+        plain.model.eval().loss(batch)["loss"].backward()
+        adamw.step()
+    for name in ("task", "extractor"):
+        tables = [getattr(run.model, name).encoder.tokens.weight for run in (ours, plain)]
+        torch.testing.assert_close(*tables, atol=2e-5, rtol=0)
+
+
+def test_an_example_scores_the_same_alone_or_in_a_batch(make_run):
+    run = make_run(encoder=MINILM)
+    rows, ks = rows_of(run), (1, 20, 50)
+    together = predict(run.model, rows, ks)
+    for i, row in enumerate(rows):
+        alone = predict(run.model, [row], ks)
+        assert alone.probabilities[0] == pytest.approx(together.probabilities[i], abs=1e-5)
+        for name in ("extractor", "random"):
+            for one, many in zip(getattr(alone, name).lists(), getattr(together, name).lists(), strict=True):
+                np.testing.assert_allclose(one[0], many[i], atol=1e-5, rtol=0)
+
+
+@torch.no_grad()
+def test_figures_match_a_slow_evaluation(make_run):
+    run = make_run()
+    rows, ks = rows_of(run), (1, 5, 10, 20, 50)
+    predictions = predict(run.model, rows, ks, batch_size=3)
+    figures = score(rows, predictions, (20, 50))
+    for ours, ranking in ((figures, predictions.extractor), (figures["random"], predictions.random)):
+        slow = {name: [] for name in ("comp", "suff", "token_f1", "paper_f1", "paper_auprc")}
+        for row, s in zip(rows, ranking.scores, strict=True):
+            p = retyped(run, row.example, np.ones(len(s))).softmax(0)
+            masks = [s >= np.sort(s)[-max(1, round(len(s) * k / 100))] for k in ks]
+            for name, keeps in (("suff", masks), ("comp", [~r for r in masks])):
+                slow[name].append([(p - retyped(run, row.example, r).softmax(0))[p.argmax()] for r in keeps])
+            if row.example.highlight:
+                slow["token_f1"].append([sk.f1_score(row.gold, r) for r in masks[3:]])
+                gold, pieces = zip(
+                    *((row.gold[w], s[w]) if w >= 0 else (False, -99) for w in row.tokens[2]), strict=True
+                )
+                slow["paper_f1"].append(sk.f1_score(gold, np.array(pieces) > 0, average="macro"))
+                slow["paper_auprc"].append(sk.auc(*sk.precision_recall_curve(gold, pieces)[1::-1]))
+        for name in ("comp", "suff", "token_f1"):
+            assert ours[name] == pytest.approx(np.mean(slow[name]), abs=1e-6)
+            assert ours["by_k"]["50"][name] == pytest.approx(np.mean(slow[name], 0)[-1], abs=1e-6)
+        assert ours["paper"] == pytest.approx(
+            {
+                "comp": ours["by_k"]["50"]["comp"] / 2,
+                "suff": ours["by_k"]["50"]["suff"] / 2,
+                "token_f1": np.mean(slow["paper_f1"]),
+                "auprc": np.mean(slow["paper_auprc"]),
+            }
+        )
+
+
+def test_without_highlights_plausibility_is_left_out(make_run):
+    run = make_run()
+    rows = rows_of(run, [e for e in EXAMPLES if not e.highlight])
+    figures = score(rows, predict(run.model, rows, [50]), [50])
+    assert not {"token_f1", "iou_f1", "auprc"} & {*figures, *figures["paper"], *figures["random"]}
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_cuda_matches_cpu(make_run):
+    results = []
+    for device in ("cpu", "cuda"):
+        run = make_run(device=device, noise=0.0)
+        loss = run.model.train().loss(collate(rows_of(run), device))["loss"]
+        loss.backward()
+        results.append([loss.cpu(), gradients(run.model.cpu())])
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)

@@ -1,0 +1,245 @@
+import functools
+import hashlib
+import http.server
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+import data
+import report
+import runs
+import settings
+import train
+from conftest import ROOT, real_file, rows_of
+from evaluate import predict, score
+
+RATIONALE_KEYS = {"comp", "suff", "token_f1", "token_f1_micro", "iou_f1", "auprc", "by_k", "paper"}
+
+
+@pytest.fixture
+def flags(tiny, tmp_path, monkeypatch):
+    """A run of 3 epochs of 5 steps, in a scratch working directory."""
+    monkeypatch.chdir(tmp_path)
+    rest = "--preset laptop --device cpu --train-size 36 --batch-size 8 --eval-size 20 --epochs 3 --lr 1e-3"
+    return ["--encoder", tiny, *rest.split()]
+
+
+def results(folder):
+    return json.loads(Path(folder, "metrics.json").read_text())
+
+
+def log(folder):
+    return [json.loads(line) for line in Path(folder, "log.jsonl").read_text().splitlines()]
+
+
+def refusal(argv):
+    with pytest.raises(SystemExit) as stop:
+        train.main(argv)
+    assert "\n" not in stop.value.code
+    return stop.value.code
+
+
+def interrupt(argv, monkeypatch, steps):
+    real, calls = train.train_step, iter(range(steps))
+
+    def step(*arguments):
+        if next(calls, None) is None:
+            raise KeyboardInterrupt
+        return real(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        patch.setattr(train, "train_step", step)
+        train.main(argv)
+
+
+def assert_same_run(a, b):
+    assert results(a)["test"] == results(b)["test"] and log(a) == log(b)
+    torch.testing.assert_close(*(runs.load_tensors(Path(f, "model.pt")) for f in (a, b)), atol=0, rtol=0)
+    assert sorted(os.listdir(a)) == sorted(os.listdir(b))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_run_from_flags_to_table(flags, capsys, dtype, toy):
+    train.main([*flags, "--dtype", dtype, "--k", "30", "50", "--max-length", "16"])
+    out = capsys.readouterr().out
+    assert out.startswith("preset laptop") and out.splitlines()[0].endswith(f"on cpu in {dtype}")
+    assert "36 rows, a seeded sample of 1,600" in out and "truncated to 16 tokens" in out
+    assert "toy (synthetic), 20 test rows" in out and out.count("top 50%") == 3
+    assert set(os.listdir("runs/toy")) == {"settings.json", "tokenizer.json", "model.pt", "log.jsonl", "metrics.json"}
+    training, test = results("runs/toy")["train"], results("runs/toy")["test"]
+    assert set(training) == {"seconds", "examples_per_second", "resumed_from_step"}
+    assert set(test) == {"rows", "accuracy", "macro_f1", "random"} | RATIONALE_KEYS
+    assert set(test["random"]) == RATIONALE_KEYS and set(test["paper"]) == {"comp", "suff", "token_f1", "auprc"}
+    assert list(test["by_k"]) == ["1", "5", "10", "20", "30", "50"]
+    assert [line["step"] for line in log("runs/toy") if "val" in line] == [5, 10, 15]
+
+    run = runs.load(shutil.move("runs/toy", "moved"), "cpu", dtype)
+    rows = train.prepare(toy, "test", run)
+    assert score(rows, predict(run.model, rows, [1, 5, 10, 20, 30, 50]), [30, 50]) == test
+
+
+def test_the_seed_decides_the_figures(flags):
+    for seed in "110":
+        train.main([*flags, "--seed", seed])
+    assert_same_run("runs/toy", "runs/toy-2")
+    assert results("runs/toy")["test"] != results("runs/toy-3")["test"]
+
+
+@pytest.mark.parametrize(("steps", "checkpoint"), [(0, 0), (2, 0), (4, 3), (5, 5), (13, 12)])
+def test_resuming_is_exact(flags, monkeypatch, steps, checkpoint):
+    monkeypatch.setitem(settings.PRESETS, "laptop", {"dropout": 0.1, "patience": 9})
+    train.main([*flags, "--resume", "--out", "whole"])
+    interrupt([*flags, "--save-every", "3"], monkeypatch, steps)
+    train.main(["--resume"])  # the folder and its settings are found again
+    assert results("runs/toy")["train"]["resumed_from_step"] == checkpoint
+    assert_same_run("whole", "runs/toy")
+
+
+def test_a_killed_process_resumes_exactly(flags):
+    flags += ["--epochs", "20", "--save-every", "1"]
+    train.main([*flags, "--out", "whole"])
+    command = [sys.executable, "-u", ROOT / "train.py", *flags, "--out", "killed"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stdout if line.startswith("step 10:"))
+        process.kill()
+    train.main([*flags, "--out", "killed", "--resume"])
+    assert results("killed")["train"]["resumed_from_step"] >= 9
+    assert_same_run("whole", "killed")
+
+
+def test_stops_early_and_tests_the_best_weights(flags, monkeypatch):
+    scores, seen = iter([0.1, 0.5, 0.4, 0.3, 0.9]), []
+
+    def validate(model, rows):
+        seen.append(model.task.head.weight.clone())
+        return {"score": next(scores), "accuracy": 0.0}
+
+    def test(model, *arguments):
+        assert model.task.head.weight.equal(seen[1])
+        return predict(model, *arguments)
+
+    monkeypatch.setattr(train, "validate", validate)
+    monkeypatch.setattr(train, "predict", test)
+    train.main([*flags, "--epochs", "9"])
+    assert len(log("runs/toy")) == 20 and not seen[1].equal(seen[3])
+
+
+def test_without_the_plausibility_loss_highlights_play_no_part(flags, monkeypatch, toy):
+    train.main([*flags, "--plausibility", "0"])
+    bare = [[data.Example(e.texts, e.label) for e in split] for split in (toy.train, toy.val, toy.test)]
+    monkeypatch.setitem(data.DATASETS, "toy", lambda _: data.Dataset("bare", toy.labels, *bare))
+    train.main([*flags, "--plausibility", "0"])
+    with_them, without = (
+        [(x["loss"], x.get("val", {}).get("score")) for x in log(f)] for f in ("runs/toy", "runs/toy-2")
+    )
+    assert with_them == without
+
+
+def test_a_run_is_never_overwritten(flags):
+    train.main([*flags, "--out", "run"])
+    before = {path: path.read_bytes() for path in Path("run").iterdir()}
+    assert "already holds a run" in refusal([*flags, "--out", "run"])
+    assert "--lr 0.001, not 0.5" in refusal([*flags, "--out", "run", "--resume", "--lr", "0.5"])
+    assert "neither a run nor an empty folder" in refusal([*flags, "--out", ".", "--resume"])
+    train.main([*flags, "--out", "run", "--resume"])
+    assert before == {path: path.read_bytes() for path in Path("run").iterdir()}
+
+
+def test_resuming_on_other_rows_is_refused(flags, monkeypatch, toy):
+    interrupt(flags, monkeypatch, 6)
+    monkeypatch.setitem(data.DATASETS, "toy", lambda _: data.Dataset("toy", toy.labels, toy.test, toy.val, toy.test))
+    assert "other toy rows" in refusal(["--resume"])
+
+
+@pytest.mark.parametrize("name", ["checkpoint.pt", "settings.json", "tokenizer.json"])
+def test_a_damaged_run_folder_is_named(flags, monkeypatch, name):
+    interrupt(flags, monkeypatch, 6)
+    os.truncate(f"runs/toy/{name}", 100)
+    assert f"{name}: cannot be read" in refusal(["--resume"])
+
+
+def test_a_loss_that_is_not_finite_stops_the_run(flags):
+    assert "the loss is nan" in refusal([*flags, "--lr", "1e30"])
+
+
+@pytest.mark.parametrize(
+    "bad", ["--k 0", "--k 50 150", "--train-size -1", "--eval-size 0", "--lr nan", "--plausibility inf", "--device tpu"]
+)
+def test_nonsense_flags_are_refused(flags, bad):
+    assert bad.split()[0] in refusal([*flags, *bad.split()])
+    assert not os.listdir()
+
+
+def test_presets_follow_the_device(monkeypatch):
+    assert settings.resolve(device="cpu").preset == "laptop"
+    monkeypatch.setattr(settings, "pick_device", lambda _: torch.device("cuda"))
+    paper = settings.resolve(dtype="float32", batch_size=4)
+    assert (paper.encoder, paper.lr, paper.epochs, paper.patience) == ("google/bigbird-roberta-base", 2e-5, 10, 5)
+    assert (paper.train_size, paper.batch_size) == (None, 4)
+
+
+def test_text_cannot_steer_the_terminal(make_run):
+    (row,) = rows_of(make_run(), [data.Example(("a \x1b[2Jb c", "d e"), 0, (b"\0\1\1", b"\1\0"))])
+    assert report.highlight(row, row.gold) == r"a [\x1b[2Jb c] | [d] e"
+
+
+# Downloads, from a server on loopback ----------------------------------------------------------
+
+
+@pytest.fixture
+def server(tmp_path):
+    folder = tmp_path / "served"
+    folder.mkdir()
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as httpd:
+        threading.Thread(target=httpd.serve_forever, args=[0.01], daemon=True).start()
+        yield folder, f"http://127.0.0.1:{httpd.server_port}"
+        httpd.shutdown()
+
+
+@pytest.fixture
+def publisher(server, monkeypatch):
+    """e-SNLI's four files in the training layout: 30, 30, 15 and 15 real rows."""
+    folder, url = server
+    header, *lines = real_file("esnli/train_format_sample_90.csv").read_bytes().splitlines(keepends=True)
+    for name, part in zip(data.ESNLI_SHA256, (lines[:30], lines[30:60], lines[60:75], lines[75:]), strict=True):
+        (folder / name).write_bytes(header + b"".join(part))
+        monkeypatch.setitem(data.ESNLI_SHA256, name, hashlib.sha256((folder / name).read_bytes()).hexdigest())
+    monkeypatch.setattr(data, "ESNLI_URL", url)
+    monkeypatch.setenv("REFER_DATA", str(folder.parent / "data"))
+    return folder
+
+
+def test_esnli_from_download_to_table(publisher, flags, capsys):
+    command = [*flags, "--dataset", "esnli", "--train-size", "1000", "--max-steps", "3"]
+    train.main(command)
+    out, err = capsys.readouterr()
+    assert "esnli train: 60 rows" in out and "esnli, 15 test rows" in out and "esnli_train_2.csv: 100%" in err
+    assert sorted(os.listdir("data/esnli")) == sorted(data.ESNLI_SHA256) and len(log("runs/esnli")) == 3
+    shutil.rmtree(publisher)  # once is enough
+    train.main(command)
+    assert_same_run("runs/esnli", "runs/esnli-2")
+
+
+@pytest.mark.parametrize(("harm", "cause"), [(os.remove, "404"), (lambda path: os.truncate(path, 999), "checksum")])
+def test_a_failed_download_says_what_to_do(publisher, flags, harm, cause):
+    harm(publisher / "esnli_train_2.csv")
+    message = refusal([*flags, "--dataset", "esnli", "--data-dir", "mine"])
+    for part in (f"{data.ESNLI_URL}/esnli_train_2.csv", cause, "mine/esnli/esnli_train_2.csv", "esnli-small"):
+        assert part in message
+    assert os.listdir("mine/esnli") == ["esnli_train_1.csv"] and not Path("runs").exists()
+
+
+def test_a_failed_model_download_swaps_nothing(server, tmp_path):
+    env = os.environ | {"HF_ENDPOINT": server[1], "HF_HUB_CACHE": str(tmp_path / "cache")}
+    command = [sys.executable, ROOT / "train.py", "--preset", "paper"]
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.returncode == 1 and "Traceback" not in done.stderr and not (tmp_path / "runs").exists()
+    assert "google/bigbird-roberta-base" in done.stderr.splitlines()[-1]
