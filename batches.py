@@ -3,7 +3,7 @@
 Shapes: B examples, T tokens (word pieces and special tokens), W words.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -63,6 +63,10 @@ class Batch:
     words: Tensor  # (B, W) False on padding
     gold: Tensor  # (B, W) bool: the human highlight
     labels: Tensor  # (B,)
+    # Counts over the whole step, of which this batch may be a part: dividing by them, the parts' losses add up.
+    examples: int
+    rated_words: int  # the words of the rows that have a highlight
+    gold_words: int
 
     def to_tokens(self, values: Tensor, fill: float) -> Tensor:
         """(B, W) to (B, T): each piece takes its word's value, and the other tokens `fill`."""
@@ -74,7 +78,8 @@ class Batch:
         return out.scatter_reduce(1, self.word + 1, values, "mean", include_self=False)[:, 1:]
 
 
-def collate(rows: Sequence[Row], device: torch.device | str = "cpu") -> Batch:
+def collate(rows: Sequence[Row], device: str = "cpu", step: Sequence[Row] = ()) -> Batch:
+    """Pad rows into a batch. If they are part of a larger training step, `step` is all of its rows."""
     n_tokens = np.array([row.tokens.shape[1] for row in rows])
     n_words = np.array([len(row.gold) for row in rows])
     mask = np.arange(n_tokens.max()) < n_tokens[:, None]
@@ -84,15 +89,34 @@ def collate(rows: Sequence[Row], device: torch.device | str = "cpu") -> Batch:
     tokens[:, mask] = np.concatenate([row.tokens for row in rows], axis=1)
     gold[words] = np.concatenate([row.gold for row in rows])
     labels = np.array([row.example.label for row in rows], np.int64)
-    return Batch(*(torch.from_numpy(array).to(device) for array in (*tokens, mask, words, gold, labels)))
+    ids, types, word = tokens
+    arrays = {"ids": ids, "types": types, "word": word, "mask": mask, "words": words, "gold": gold, "labels": labels}
+    rated = [row.gold for row in step or rows if row.gold.any()]
+    return Batch(
+        **{name: torch.from_numpy(array).to(device) for name, array in arrays.items()},
+        examples=len(step or rows),
+        rated_words=sum(map(len, rated)),
+        gold_words=sum(int(marks.sum()) for marks in rated),
+    )
 
 
-def by_length(rows: Sequence[Row], batch_size: int, rng: np.random.Generator | None = None) -> list[np.ndarray]:
-    """Every row's index once, in batches of about equal length: shuffled by `rng`, or short to long."""
+def within_budget(rows: Sequence[Row], tokens: int) -> Iterator[list[Row]]:
+    """Cut rows, in order, into parts that pad to at most `tokens` tokens. A longer row goes alone."""
+    part: list[Row] = []
+    width = 0
+    for row in rows:
+        width = max(width, row.tokens.shape[1])
+        if part and (len(part) + 1) * width > tokens:
+            yield part
+            part, width = [], row.tokens.shape[1]
+        part.append(row)
+    yield part
+
+
+def by_length(rows: Sequence[Row], batch_size: int, rng: np.random.Generator) -> list[list[Row]]:
+    """An epoch: every row once, in shuffled batches whose rows are of about equal length."""
     lengths = np.array([row.tokens.shape[1] for row in rows])
-    order = rng.permutation(len(rows)) if rng else np.arange(len(rows))
-    size = POOL * batch_size if rng else len(rows)
-    pools = np.split(order, range(size, len(rows), size))
+    pools = np.split(rng.permutation(len(rows)), range(POOL * batch_size, len(rows), POOL * batch_size))
     order = np.concatenate([pool[lengths[pool].argsort(kind="stable")] for pool in pools])
     batches = np.split(order, range(batch_size, len(rows), batch_size))
-    return [batches[i] for i in rng.permutation(len(batches))] if rng else batches
+    return [[rows[i] for i in batches[b]] for b in rng.permutation(len(batches))]

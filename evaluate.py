@@ -17,11 +17,9 @@ from tqdm import tqdm
 
 import metrics
 from aimle import top_k_percent
-from batches import Batch, Row, by_length, collate
+from batches import Batch, Row, collate, within_budget
 from refer import REFER
 from settings import autocast
-
-BATCH_SIZE = 64
 
 
 def classify(model: REFER, batch: Batch, keep: Tensor | None = None) -> list[ndarray]:
@@ -70,22 +68,22 @@ class Predictions:
 
 
 @torch.no_grad()
-def predict(model: REFER, rows: Sequence[Row], ks: Sequence[int], batch_size: int = BATCH_SIZE) -> Predictions:
+def predict(model: REFER, rows: Sequence[Row], ks: Sequence[int]) -> Predictions:
     """Classify each row whole, then cut at each k by the extractor's ranking and by a random one."""
-    model.eval()
-    batches = by_length(rows, batch_size)
+    settings = model.eval().settings
+    order = np.argsort([row.tokens.shape[1] for row in rows], kind="stable")
+    parts = list(within_budget([rows[i] for i in order], settings.batch_tokens))
     whole: list[ndarray] = []
     extractor, random = Ranking(), Ranking()
-    with autocast(model.settings):
-        for indices in tqdm(batches, "evaluating", unit="batch", leave=False, disable=None):
-            chosen = [rows[i] for i in indices]
-            batch = collate(chosen, model.settings.device)
-            noise = pad_sequence([random_scores(row) for row in chosen], batch_first=True)
+    with autocast(settings):
+        for part in tqdm(parts, "evaluating", unit="batch", leave=False, disable=None):
+            batch = collate(part, settings.device)
+            noise = pad_sequence([random_scores(row) for row in part], batch_first=True)
             whole += classify(model, batch)
             extractor.add(model, batch, model.extractor(batch), ks)
-            random.add(model, batch, noise.to(model.settings.device), ks)
+            random.add(model, batch, noise.to(settings.device), ks)
 
-    place = np.concatenate(batches).argsort()  # where each row went when sorted by length
+    place = order.argsort()  # where each row went when sorted by length
     for values in (whole, *extractor.lists(), *random.lists()):
         values[:] = [values[i] for i in place]
     return Predictions(np.array(whole), extractor, random)

@@ -36,11 +36,11 @@ def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, p: float) -> Tensor:
     """softmax(q k' / sqrt(d) + bias) v. q, k, v: (B, H, T, D / H); bias: (B, 1, 1, T), by key."""
     if q.device.type != "cpu":
         return F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype), p)
-    # On CPU the fused kernel has no gradient for the bias, and products this small are slow in bf16.
+    # On CPU the fused kernel has no gradient for the bias, and tiny products are slower in bf16 than in float32.
+    dtype = torch.promote_types(q.dtype, torch.float32) if k.shape[-2] <= 48 else q.dtype
     with torch.autocast("cpu", enabled=False):
-        dtype = torch.promote_types(q.dtype, torch.float32)
         q, k, v = (x.to(dtype, memory_format=torch.contiguous_format) for x in (q, k, v))
-        logits = torch.add(bias, q @ k.mT, alpha=q.shape[-1] ** -0.5)  # (B, H, T, T)
+        logits = torch.add(bias.to(dtype), q @ k.mT, alpha=q.shape[-1] ** -0.5)  # (B, H, T, T)
         return F.dropout(logits.softmax(-1), p) @ v
 
 

@@ -73,11 +73,10 @@ def delete(batch: Batch, keep: Tensor) -> tuple[Tensor, ...]:
 
 def plausibility_loss(scores: Tensor, batch: Batch, balance: float) -> Tensor:
     """Eq. 5.6, with the term for unhighlighted words too: without it, selecting everything is best."""
-    counted = batch.words & batch.gold.any(1, keepdim=True)  # (B, W); rows with no highlight add nothing
-    positives, total = batch.gold.sum(), counted.sum()
-    weight = ((total - positives).clamp(min=1) / positives.clamp(min=1)) ** balance
-    bce = F.binary_cross_entropy_with_logits(scores, batch.gold.to(scores.dtype), pos_weight=weight, reduction="none")
-    return (bce * counted).sum() / total.clamp(min=1)
+    rated = batch.words & batch.gold.any(1, keepdim=True)  # (B, W); rows with no highlight add nothing
+    weight = (max(1, batch.rated_words - batch.gold_words) / max(1, batch.gold_words)) ** balance
+    bce = torch.where(batch.gold, -weight * F.logsigmoid(scores), -F.logsigmoid(-scores))
+    return (bce * rated).sum() / max(1, batch.rated_words)
 
 
 class REFER(nn.Module):
@@ -96,22 +95,23 @@ class REFER(nn.Module):
         def ce(logits: Tensor) -> Tensor:
             return F.cross_entropy(logits, batch.labels, reduction="none")  # (B,)
 
+        def mean(losses: Tensor) -> Tensor:
+            return losses.sum() / batch.examples
+
         whole = ce(self.task(batch))
         scores = self.extractor(batch)  # (B, W)
-        task = whole.mean()  # eq. 5.1
+        task = mean(whole)  # eq. 5.1
         suff = comp = plaus = torch.zeros_like(task)
         if a_f:
             for k in ks:
-                r = self.aimle(
-                    scores.detach() + self.settings.boost * (scores - scores.detach()), batch.words, k
-                )  # (B, W) of 0 and 1
+                r = self.aimle(scores, batch.words, k)  # (B, W) of 0 and 1
                 if self.settings.estimator == "none":
                     r = r.detach()
                 # Each word gets its gradient from the pass that keeps it.
                 rationale = ce(self.task(batch, r))
                 rest = ce(self.frozen_task(batch, 1 - r))
-                suff = suff + F.relu(rationale - whole + SUFF_MARGIN).mean() / len(ks)  # eq. 5.2, 5.3
-                comp = comp + F.relu(whole - rest + COMP_MARGIN).mean() / len(ks)  # eq. 5.4, 5.5
+                suff = suff + mean(F.relu(rationale - whole + SUFF_MARGIN)) / len(ks)  # eq. 5.2, 5.3
+                comp = comp + mean(F.relu(whole - rest + COMP_MARGIN)) / len(ks)  # eq. 5.4, 5.5
         if a_p:
             plaus = plausibility_loss(scores, batch, self.settings.balance)
         loss = task + a_f * (suff + comp) + a_p * plaus

@@ -26,7 +26,7 @@ from tokenizer import Tokenizer, read_tokenizer
 FORMAT = 1  # a change to what a folder holds needs a new number, and a migration in `describe`
 SETTINGS, TOKENIZER, WEIGHTS = "settings.json", "tokenizer.json", "model.pt"
 LOG, CHECKPOINT, METRICS = "log.jsonl", "checkpoint.pt", "metrics.json"
-MAY_CHANGE = ("device", "dtype", "data_dir", "save_every")  # on resuming: these follow the machine
+MAY_CHANGE = ("device", "dtype", "data_dir", "save_every", "batch_tokens")  # on resuming: these follow the machine
 RESTORE = "restore it from a copy, or train again in another --out"
 
 

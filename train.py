@@ -28,7 +28,7 @@ import data
 import metrics
 import report
 import runs
-from batches import Batch, Row, by_length, collate, encode
+from batches import Row, by_length, collate, encode, within_budget
 from evaluate import predict, score
 from files import UserError, cause, reading, write_json
 from model import load_encoder
@@ -59,16 +59,19 @@ def make_optimizer(model: REFER) -> torch.optim.Optimizer:
     return torch.optim.AdamW(scaled, betas=(0.9, 0.98), weight_decay=0, fused=True)
 
 
-def train_step(model: REFER, optimizer: torch.optim.Optimizer, batch: Batch, lr: float) -> dict[str, float]:
-    """One update. Returns the loss and its terms."""
-    with autocast(model.settings):
-        losses = model.loss(batch)
-    losses["loss"].backward()
+def train_step(model: REFER, optimizer: torch.optim.Optimizer, rows: Sequence[Row], lr: float) -> dict[str, float]:
+    """One update, on as many rows at a time as fit the token budget. Returns the loss and its terms."""
+    settings, terms = model.settings, []
+    for part in within_budget(rows, settings.batch_tokens):
+        with autocast(settings):
+            losses = model.loss(collate(part, settings.device, step=rows))
+        losses["loss"].backward()
+        terms.append(torch.stack(list(losses.values())).detach())
     for group in optimizer.param_groups:
         group["lr"] = lr * group["scale"]
     optimizer.step()
     optimizer.zero_grad(set_to_none=False)
-    return dict(zip(losses, torch.stack(list(losses.values())).tolist(), strict=True))
+    return dict(zip(losses, torch.stack(terms).sum(0).tolist(), strict=True))
 
 
 def validate(model: REFER, rows: Sequence[Row]) -> dict[str, Any]:
@@ -116,8 +119,8 @@ def restore(folder: Path, model: REFER, optimizer: torch.optim.Optimizer, rows: 
     return progress
 
 
-def batch_order(rows: Sequence[Row], settings: Settings, start: int, per_epoch: int) -> Iterator[np.ndarray]:
-    """The row indices of each step from `start` on, without end."""
+def batch_order(rows: Sequence[Row], settings: Settings, start: int, per_epoch: int) -> Iterator[list[Row]]:
+    """The rows of each step from `start` on, without end."""
     for epoch in count(start // per_epoch):
         batches = by_length(rows, settings.batch_size, np.random.default_rng([settings.seed, epoch]))
         yield from batches[max(0, start - epoch * per_epoch) :]
@@ -137,9 +140,9 @@ def fit(model: REFER, train_rows: Sequence[Row], val_rows: Sequence[Row], folder
     with bar, (folder / runs.LOG).open("ab", buffering=0) as log:
         log.truncate(min(state.log_bytes, log.tell()))  # the lines since the checkpoint will be written again
         while state.step < steps and state.since_best < settings.patience:
-            batch = collate([train_rows[i] for i in next(order)], settings.device)
+            batch = next(order)
             state.step += 1
-            state.examples += len(batch.labels)
+            state.examples += len(batch)
             # Seeded by the step, noise and dropout repeat on resuming. The CPU's generator keeps 32 bits.
             torch.manual_seed(int(np.random.SeedSequence([settings.seed, state.step]).generate_state(1)[0]))
             lr = settings.lr * min(state.step / warm_up, (steps - state.step + 1) / (steps - warm_up + 1))

@@ -28,7 +28,7 @@ from transformers import AutoModel
 import data
 import train
 from aimle import top_k_percent
-from batches import Batch, by_length, collate, encode
+from batches import Batch, Row, by_length, collate, encode
 from record import record
 from refer import COMP_MARGIN, SUFF_MARGIN, plausibility_loss
 from settings import BF16, FP32, Settings, autocast, resolve
@@ -67,7 +67,8 @@ class Masked(nn.Module):
         faithfulness = F.relu(ce(r) - whole + SUFF_MARGIN) + F.relu(whole - ce(1 - r) + COMP_MARGIN)
         return (whole + 0.5 * faithfulness).mean() + plausibility_loss(scores, batch, 1.0)
 
-    def step(self, batch: Batch) -> float:
+    def step(self, rows: list[Row]) -> float:
+        batch = collate(rows, self.settings.device)
         if self.authors:
             pad = partial(F.pad, pad=(0, PADDED - batch.ids.shape[1]))
             word = pad(batch.word, value=-1)
@@ -83,11 +84,11 @@ class Masked(nn.Module):
         return loss.item()
 
 
-def examples_per_second(step: Callable[[Batch], object], batches: list[Batch]) -> float:
+def examples_per_second(step: Callable[[list[Row]], object], batches: list[list[Row]]) -> float:
     start = time.perf_counter()
     for batch in batches:
         step(batch)  # each ends by reading the loss, which waits for a GPU
-    return sum(len(batch.labels) for batch in batches) / (time.perf_counter() - start)
+    return sum(map(len, batches)) / (time.perf_counter() - start)
 
 
 def matrix_peak(settings: Settings) -> float:
@@ -113,12 +114,12 @@ def main() -> None:
 
     # An epoch's batches at evenly spaced lengths, so that they cost what the epoch does on average.
     rows = [encode(example, run.tokenizer, PADDED) for example in dataset.test]
-    shuffled = by_length(rows, settings.batch_size, np.random.default_rng(0))
-    epoch = sorted((collate([rows[i] for i in b], settings.device) for b in shuffled), key=lambda b: b.ids.shape[1])
+    epoch = by_length(rows, settings.batch_size, np.random.default_rng(0))
+    epoch.sort(key=lambda batch: max(row.tokens.shape[1] for row in batch))
     batches = [epoch[int((i + 0.5) * len(epoch) / BATCHES)] for i in range(BATCHES)]
 
     ours = partial(train.train_step, run.model.train(), train.make_optimizer(run.model), lr=2e-5)
-    contenders: dict[str, tuple[Callable[[Batch], object], list[Batch]]] = {
+    contenders: dict[str, tuple[Callable[[list[Row]], object], list[list[Row]]]] = {
         "authors": (Masked(settings, authors=True).step, batches[9:11]),  # padded, every batch costs the same
         "tuned": (Masked(settings, authors=False).step, batches),
         "ours": (ours, batches),
@@ -131,7 +132,7 @@ def main() -> None:
         for batch in batches:
             ours(batch)
     peak = matrix_peak(settings)
-    floor = peak / counter.get_total_flops() * sum(len(batch.labels) for batch in batches)
+    floor = peak / counter.get_total_flops() * sum(map(len, batches))
 
     print(f"{settings.encoder} on {settings.device} in {settings.dtype}, batch {settings.batch_size}")
     for name, value in speed.items():

@@ -1,11 +1,12 @@
 import random
+from itertools import pairwise
 
 import numpy as np
 import pytest
 import torch
 
-from batches import by_length, collate, encode
-from conftest import rows_of
+from batches import by_length, collate, encode, within_budget
+from conftest import EXAMPLES, rows_of
 from data import Example
 from tokenizer import load_tokenizer
 
@@ -46,14 +47,23 @@ def test_the_longer_text_is_cut_first(tiny):
 @pytest.mark.parametrize("n", [1, 31, 32, 1600])
 def test_batches_hold_each_row_once(make_run, toy, n):
     rows = rows_of(make_run(), toy.train[:n])
-    for rng in (None, np.random.default_rng(0)):
-        batches = by_length(rows, 8, rng)
-        assert sorted(np.concatenate(batches)) == list(range(n))
-        assert len(batches) == -(-n // 8) and max(map(len, batches)) <= 8
+    batches = by_length(rows, 8, np.random.default_rng(0))
+    assert sorted(id(row) for batch in batches for row in batch) == sorted(map(id, rows))
+    assert len(batches) == -(-n // 8) and max(map(len, batches)) <= 8
 
 
 def test_batches_have_little_padding_and_vary_by_seed(make_run, toy):
     rows = rows_of(make_run(), toy.train)
-    first, second = (by_length(rows, 8, np.random.default_rng(seed)) for seed in (0, 1))
-    assert np.mean([collate([rows[i] for i in b]).mask.float().mean() for b in first]) > 0.98
-    assert len({frozenset(b) for b in first} & {frozenset(b) for b in second}) < 5
+    epochs = [by_length(rows, 8, np.random.default_rng(seed)) for seed in (0, 1)]
+    assert np.mean([collate(batch).mask.float().mean() for batch in epochs[0]]) > 0.98
+    first, second = ({frozenset(map(id, batch)) for batch in epoch} for epoch in epochs)
+    assert len(first & second) < 5
+
+
+@pytest.mark.parametrize("budget", [1, 40, 100, 10_000])
+def test_parts_keep_to_the_token_budget(make_run, toy, budget):
+    rows = rows_of(make_run(), [*toy.train[:50], *EXAMPLES, *toy.train[50:99]])
+    parts = list(within_budget(rows, budget))
+    assert [id(row) for part in parts for row in part] == list(map(id, rows))
+    assert all(len(part) == 1 or collate(part).ids.numel() <= budget for part in parts)
+    assert all(collate([*part, following[0]]).ids.numel() > budget for part, following in pairwise(parts))

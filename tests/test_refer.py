@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -81,14 +83,24 @@ def test_our_optimiser_is_plain_adamw(make_run, toy):
     optimizer = train.make_optimizer(ours.model)
     adamw = torch.optim.AdamW(plain.model.parameters(), 1e-3, (0.9, 0.98), weight_decay=0)
     for step in range(3):
-        batch = collate(rows_of(ours, toy.train[4 * step : 4 * step + 4]))
-        train.train_step(ours.model.eval(), optimizer, batch, 1e-3)
+        rows = rows_of(ours, toy.train[4 * step : 4 * step + 4])
+        train.train_step(ours.model.eval(), optimizer, rows, 1e-3)
         adamw.zero_grad()
-        plain.model.eval().loss(batch)["loss"].backward()
+        plain.model.eval().loss(collate(rows))["loss"].backward()
         adamw.step()
     for name in ("task", "extractor"):
         tables = [getattr(run.model, name).encoder.tokens.weight for run in (ours, plain)]
         torch.testing.assert_close(*tables, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("batch_tokens", [1, 60])
+def test_accumulating_gives_the_whole_batchs_gradient(make_run, batch_tokens):
+    results = []
+    for budget in (batch_tokens, 4096):
+        run = make_run(batch_tokens=budget, balance=1.0)
+        idle = mock.Mock(param_groups=[])  # an optimiser that leaves the gradients in place
+        results.append([train.train_step(run.model.eval(), idle, rows_of(run), 0), gradients(run.model)])
+    torch.testing.assert_close(*results, atol=1e-5, rtol=0)
 
 
 def test_an_example_scores_the_same_alone_or_in_a_batch(make_run):
@@ -105,9 +117,9 @@ def test_an_example_scores_the_same_alone_or_in_a_batch(make_run):
 
 @torch.no_grad()
 def test_figures_match_a_slow_evaluation(make_run):
-    run = make_run()
+    run = make_run(batch_tokens=60)
     rows, ks = rows_of(run), (1, 5, 10, 20, 50)
-    predictions = predict(run.model, rows, ks, batch_size=3)
+    predictions = predict(run.model, rows, ks)
     figures = score(rows, predictions, (20, 50))
     for ours, ranking in ((figures, predictions.extractor), (figures["random"], predictions.random)):
         slow = {name: [] for name in ("comp", "suff", "token_f1", "paper_f1", "paper_auprc")}
