@@ -151,7 +151,7 @@ def toy(_: Path) -> Dataset:
         return " ".join(rng.sample(phrases, 3))
 
     examples: dict[tuple[str, ...], Example] = {}  # by text, so that no pair is in two splits
-    while len(examples) < 2000:
+    while len(examples) < 1680:
         label = rng.randrange(3)
         pair, other = rng.sample(OPPOSITES, 2)
         state, opposite = rng.sample(pair, 2)
@@ -161,7 +161,7 @@ def toy(_: Path) -> Dataset:
         highlight = tuple(bytes(word in states for word in text.split()) for text in texts)
         examples[texts] = Example(texts, label, highlight)
     rows = list(examples.values())
-    return Dataset("toy (synthetic)", NLI_LABELS, rows[:1600], rows[1600:1700], rows[1700:])
+    return Dataset("toy (synthetic)", NLI_LABELS, rows[:1280], rows[1280:1380], rows[1380:])
 
 
 DATASETS: dict[str, Callable[[Path], Dataset]] = {"toy": toy, "esnli-small": esnli_small, "esnli": esnli}

@@ -44,7 +44,7 @@ def test_the_longer_text_is_cut_first(tiny):
     assert encode(example, load_tokenizer(tiny), 20).lengths == (14, 3)
 
 
-@pytest.mark.parametrize("n", [1, 31, 32, 1600])
+@pytest.mark.parametrize("n", [1, 31, 32, 1280])
 def test_batches_hold_each_row_once(make_run, toy, n):
     rows = rows_of(make_run(), toy.train[:n])
     batches = by_length(rows, 8, np.random.default_rng(0))

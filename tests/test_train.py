@@ -70,7 +70,7 @@ def test_a_run_from_flags_to_table(flags, capsys, dtype, toy):
     train.main([*flags, "--dtype", dtype, "--k", "30", "50", "--max-length", "16"])
     out = capsys.readouterr().out
     assert out.startswith("preset laptop") and out.splitlines()[0].endswith(f"on cpu in {dtype}")
-    assert "36 rows, a seeded sample of 1,600" in out and "truncated to 16 tokens" in out
+    assert "36 rows, a seeded sample of 1,280" in out and "truncated to 16 tokens" in out
     assert "toy (synthetic), 20 test rows" in out and out.count("top 50%") == 3
     assert set(os.listdir("runs/toy")) == {"settings.json", "tokenizer.json", "model.pt", "log.jsonl", "metrics.json"}
     training, test = results("runs/toy")["train"], results("runs/toy")["test"]
