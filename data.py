@@ -1,19 +1,24 @@
-"""The data sets: sentence pairs with a label and the words that people highlighted as its reason.
+"""The data sets: texts with a label and the words that people highlighted as its reason.
 
 To add one, write a function from the data folder to a `Dataset`, and list it in `DATASETS`.
 
 e-SNLI: Camburu et al., "e-SNLI: Natural Language Inference with Natural Language Explanations", 2018.
+Movies: Zaidan et al. 2007, by way of DeYoung et al., "ERASER", 2020.
 """
 
+import json
 import os
 import random
 import sys
+import tarfile
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
-from files import UserError, download, read_table, reading, sha256
+from files import UserError, fetch, read_table, reading
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,15 +83,7 @@ def esnli_small(data_dir: Path) -> Dataset:
 
 
 def fetch_esnli(data_dir: Path, name: str, advice: str = "") -> Path:
-    path = data_dir / "esnli" / name
-    for local in (path, path.with_name(name + ".gz")):
-        if local.exists():
-            with reading(local, "delete it to download it again"):
-                if sha256(local) != ESNLI_SHA256[name]:
-                    print(f"{local}: not the publisher's file (another checksum); using it as it is", file=sys.stderr)
-            return local
-    download(f"{ESNLI_URL}/{name}", path, ESNLI_SHA256[name], advice)
-    return path
+    return fetch(f"{ESNLI_URL}/{name}", data_dir / "esnli" / name, ESNLI_SHA256[name], advice)
 
 
 def read_esnli(path: Path) -> list[Example]:
@@ -129,6 +126,43 @@ def parse_marks(text: str, marked_copies: Sequence[str]) -> bytes | None:
     return bytes([f"*{word}*" in versions for word, *versions in zip(words, *copies, strict=True)])
 
 
+# Movie reviews ---------------------------------------------------------------------------------
+
+MOVIES_URL = "https://www.eraserbenchmark.com/zipped/movies.tar.gz"
+MOVIES_SHA256 = "66e18d4e6c9df9e9f5544572b0bfe92a39673f74ecbfc3859b46cedb2f5b2dee"
+
+
+def movies(data_dir: Path) -> Dataset:
+    """Whole reviews, with ERASER's splits and highlights. The archive is read in place, never unpacked."""
+    path, labels = fetch(MOVIES_URL, data_dir / "movies" / "movies.tar.gz", MOVIES_SHA256), ("NEG", "POS")
+    with reading(path, "delete it to download it again"), tarfile.open(path) as archive:
+        files = {
+            entry.name: file.read() for entry in archive if entry.isfile() and (file := archive.extractfile(entry))
+        }
+
+    def read_split(name: str) -> Iterator[Example]:
+        with reading(path / name, "delete the archive to download it again"):
+            lines = files[name].splitlines()
+        for number, line in enumerate(lines, 1):
+            if line.strip():
+                with reading(f"{path / name}, line {number}", "delete the archive to download it again"):
+                    row = json.loads(line)
+                    words = files[f"movies/docs/{row['annotation_id']}"].decode().split()
+                    example = eraser_example(row, words, labels)
+                yield example
+
+    return Dataset("movies", labels, *(list(read_split(f"movies/{split}.jsonl")) for split in ("train", "val", "test")))
+
+
+def eraser_example(row: dict[str, Any], words: list[str], labels: Sequence[str]) -> Example:
+    """A row in ERASER's format, whose evidences are groups of spans over its document's words."""
+    marks = bytearray(len(words))
+    for span in chain.from_iterable(row["evidences"]):
+        for i in range(span["start_token"], span["end_token"]):
+            marks[i] = 1
+    return Example((" ".join(words),), labels.index(row["classification"]), (bytes(marks),) if any(marks) else None)
+
+
 # Toy data --------------------------------------------------------------------------------------
 
 OPPOSITES = [("happy", "sad"), ("hot", "cold"), ("awake", "asleep")]
@@ -164,4 +198,9 @@ def toy(_: Path) -> Dataset:
     return Dataset("toy (synthetic)", NLI_LABELS, rows[:1280], rows[1280:1380], rows[1380:])
 
 
-DATASETS: dict[str, Callable[[Path], Dataset]] = {"toy": toy, "esnli-small": esnli_small, "esnli": esnli}
+DATASETS: dict[str, Callable[[Path], Dataset]] = {
+    "toy": toy,
+    "esnli-small": esnli_small,
+    "esnli": esnli,
+    "movies": movies,
+}

@@ -4,12 +4,12 @@ import csv
 import gzip
 import hashlib
 import http.client
-import io
 import json
 import os
 import shutil
+import sys
 import urllib.request
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -22,7 +22,7 @@ class UserError(Exception):
 
 
 @contextmanager
-def reading(path: Path, remedy: str) -> Iterator[None]:
+def reading(path: Path | str, remedy: str) -> Iterator[None]:
     """Turn whatever a parser raises on a missing or damaged file into one line that names it."""
     try:
         yield
@@ -57,16 +57,24 @@ def write_json(path: Path, value: Any) -> None:
         file.write(json.dumps(value, indent=2).encode() + b"\n")
 
 
-def open_bytes(path: Path) -> io.BufferedReader | gzip.GzipFile:
-    return gzip.open(path) if path.suffix == ".gz" else path.open("rb")
-
-
-def sha256(path: Path) -> str:
-    with open_bytes(path) as file:
+def sha256(path: Path | str, opener: Callable[..., Any] = open) -> str:
+    with opener(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def download(url: str, path: Path, checksum: str, advice: str = "") -> None:
+def fetch(url: str, path: Path, checksum: str, advice: str = "") -> Path:
+    """The file at `path`, or its gzipped copy beside it. If there is neither, it is downloaded."""
+    for local, opener in ((path, open), (path.with_name(path.name + ".gz"), gzip.open)):
+        if local.exists():
+            with reading(local, "delete it to download it again"):
+                if sha256(local, opener) != checksum:
+                    print(f"{local}: not the publisher's file (another checksum); using it as it is", file=sys.stderr)
+            return local
+    download(url, path, checksum, advice)
+    return path
+
+
+def download(url: str, path: Path, checksum: str, advice: str) -> None:
     """Fetch `url` to `path`, which appears only if its SHA-256 is `checksum`."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -75,7 +83,7 @@ def download(url: str, path: Path, checksum: str, advice: str = "") -> None:
             with tqdm.wrapattr(response, "read", total=size, desc=path.name) as stream:
                 shutil.copyfileobj(stream, file)
             file.flush()
-            if sha256(Path(file.name)) != checksum:
+            if sha256(file.name) != checksum:
                 raise OSError("wrong checksum: the file was cut short or has changed")
     except (OSError, http.client.HTTPException) as error:
         raise UserError(f"could not download {url} ({cause(error)}); save it as {path}{advice}") from error
@@ -86,8 +94,11 @@ def read_table(path: Path, columns: Sequence[str]) -> Iterator[tuple[int, dict[s
 
     The header is the first line that holds `columns`, so it also tells the separator.
     """
-    remedy = "it must be a whole UTF-8 CSV file"
-    with reading(path, remedy), io.TextIOWrapper(open_bytes(path), "utf-8-sig", newline="") as file:
+    opener: Callable[..., IO[Any]] = gzip.open if path.suffix == ".gz" else open
+    with (
+        reading(path, "it must be a whole UTF-8 CSV file"),
+        opener(path, "rt", encoding="utf-8-sig", newline="") as file,
+    ):
         headers = (
             (number, separator, [name.strip().lower().replace(" ", "_") for name in cells])
             for number, line in zip(range(1, 101), file, strict=False)

@@ -3,16 +3,22 @@
 The four are one network with small differences, which `EncoderConfig` holds. What REFER adds is
 the `gate`: a way to ask how the output would change if a token were attended to a little less.
 
-Shapes: B examples, T tokens (word pieces and special tokens), D width, H heads.
+Shapes: B examples, T tokens (word pieces and special tokens), D width, H heads, d = D / H,
+N blocks, R random blocks.
 """
 
+import functools
+import math
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 import hub
 from files import UserError
@@ -30,10 +36,18 @@ class EncoderConfig:
     types: int
     eps: float
     gelu: Literal["none", "tanh"]  # exact, or the tanh approximation
+    sparse: bool  # whether a long input gets block-sparse attention
+    block: int  # tokens a block
+    random_blocks: int
+
+    def blocks(self, length: int) -> int:
+        """The blocks that an input of this length is cut into, or 0 if it gets full attention."""
+        short = length <= (5 + 2 * self.random_blocks) * self.block  # BigBird's rule: up to 704 tokens
+        return math.ceil(length / self.block) if self.sparse and not short else 0
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, p: float) -> Tensor:
-    """softmax(q k' / sqrt(d) + bias) v. q, k, v: (B, H, T, D / H); bias: (B, 1, 1, T), by key."""
+    """softmax(q k' / sqrt(d) + bias) v. q, k, v: (B, H, T, d); bias: (B, 1, 1, T), by key."""
     if q.device.type != "cpu":
         return F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype), p)
     # On CPU the fused kernel has no gradient for the bias, and tiny products are slower in bf16 than in float32.
@@ -44,12 +58,81 @@ def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, p: float) -> Tensor:
         return F.dropout(logits.softmax(-1), p) @ v
 
 
+# BigBird's block-sparse attention (Zaheer et al. 2020) -------------------------------------------
+#
+#                  key block
+#               0 1 2 3 4 5 6 7 8 9
+#            0  G G G G G G G G G G     G  global: the first and last blocks see, and are seen by, all
+#            1  G w w . . . r . . G     w  window: a block sees itself and its two neighbours
+#     query  2  G w w w . . . . r G     r  random: and a few more (3; drawn here, 1), fixed for each
+#     block  3  G . w w w . r . . G        layer and head, so that any two tokens are few hops apart
+#            4  G r . w w w . . . G
+#            :  G       . . .       G     Each row but the two global ones reads 8 blocks, however long
+#            9  G G G G G G G G G G     the input is. So the cost grows with T, not with T squared.
+
+CHUNK = 2**21  # logits that a CPU computes at a time: few enough to stay in its cache
+
+
+def block_pattern(random: Tensor) -> Tensor:
+    """The key blocks that each inner query block sees: (H, N - 2, R) random ones to all (H, N - 2, 5 + R).
+
+    -1 is an empty slot. A block that is listed twice counts twice.
+    """
+    heads, inner, _ = random.shape
+    window = torch.arange(1, inner + 1)[:, None] + torch.tensor([-1, 0, 1])
+    window[0, 0] = window[-1, -1] = -1  # these two are global blocks already
+    fixed = torch.cat([torch.tensor([0, inner + 1]).expand(inner, 2), window], dim=1)
+    return torch.cat([fixed.expand(heads, -1, -1), random], dim=2)
+
+
+@functools.cache
+def draw_pattern(config: EncoderConfig, layer: int, blocks: int) -> Tensor:
+    """A layer's pattern for inputs of so many blocks: the same in training, evaluation and every process."""
+    # Saved runs depend on this draw, and RandomState is the generator that numpy promises never to change.
+    draws = np.random.RandomState([layer, blocks]).random_sample((config.heads, blocks - 2, blocks - 2))
+    inner = np.arange(blocks - 2)
+    draws[:, abs(inner[:, None] - inner) <= 1] = np.inf  # not the window again
+    return block_pattern(torch.from_numpy(1 + draws.argsort()[..., : config.random_blocks]))
+
+
+def attend_sparsely(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, pattern: Tensor) -> Tensor:
+    """As `attend`, over the blocks in `pattern`, (H, N - 2, slots). T is N whole blocks."""
+    B, H, T, _ = q.shape
+    _, inner, slots = pattern.shape
+    size = T // (inner + 2)
+
+    def some_heads(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, pattern: Tensor) -> Tensor:
+        h = len(pattern)
+        first, middle, last = q.split([size, T - 2 * size, size], dim=2)
+        ends = attend(torch.cat([first, last], dim=2), k, v, bias, 0)  # (B, h, 2 * size, d)
+
+        # Lay out each inner block's own keys beside it. It is then a small full attention of its own.
+        seen = pattern.clamp(min=0)
+        among_heads = (seen + (inner + 2) * torch.arange(h, device=q.device)[:, None, None]).flatten()
+        k, v = (
+            x.reshape(B, h * (inner + 2), -1).index_select(1, among_heads).view(B, h * inner, slots * size, -1)
+            for x in (k, v)
+        )
+        bias = bias.view(B, inner + 2, size).index_select(1, seen.flatten()).view(B, h * inner, slots, size)
+        bias = bias.masked_fill(pattern.view(-1, slots, 1) < 0, -torch.inf).view(B, h * inner, 1, slots * size)
+        middle = attend(middle.reshape(B, h * inner, size, -1), k, v, bias, 0).view(B, h, inner * size, -1)
+        return torch.cat([ends[:, :, :size], middle, ends[:, :, size:]], dim=2)
+
+    # The laid-out keys are 8 times the input, so the backward pass builds them again rather than keep them.
+    step = max(1, CHUNK // (B * T * slots * size)) if q.device.type == "cpu" else H
+    chunks = zip(q.split(step, 1), k.split(step, 1), v.split(step, 1), pattern.split(step), strict=True)
+    return torch.cat([checkpoint(some_heads, *qkv, bias, part, use_reentrant=False) for *qkv, part in chunks], dim=1)
+
+
+# The encoder -----------------------------------------------------------------------------------
+
+
 class Layer(nn.Module):
     """Attention, then a feed-forward; each is added to its input and normalised (post-norm)."""
 
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
-        self.config = config
+        self.heads, self.gelu = config.heads, config.gelu
         self.qkv = nn.Linear(config.width, 3 * config.width)  # one product is faster than three
         self.out = nn.Linear(config.width, config.width)
         self.attention_norm = nn.LayerNorm(config.width, config.eps)
@@ -57,19 +140,24 @@ class Layer(nn.Module):
         self.down = nn.Linear(config.hidden, config.width)
         self.output_norm = nn.LayerNorm(config.width, config.eps)
 
-    def forward(self, x: Tensor, bias: Tensor, p: float, first_only: bool) -> Tensor:
-        q, k, v = (t.transpose(1, 2) for t in self.qkv(x).unflatten(-1, (3, self.config.heads, -1)).unbind(2))
+    def attention(self, x: Tensor, bias: Tensor, pattern: Tensor | None, p: float, first_only: bool) -> Tensor:
+        q, k, v = (t.transpose(1, 2) for t in self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2))  # (B, H, T, d)
         if first_only:
-            x, q = x[:, :1], q[:, :, :1]
-        context = attend(q, k, v, bias, p).transpose(1, 2).flatten(2)  # (B, T, D)
-        x = self.attention_norm(x + F.dropout(self.out(context), p))
-        return self.output_norm(x + F.dropout(self.down(F.gelu(self.up(x), approximate=self.config.gelu)), p))
+            q, pattern = q[:, :, :1], None  # the first token is global: it sees every key
+        context = attend(q, k, v, bias, p) if pattern is None else attend_sparsely(q, k, v, bias, pattern)
+        return context.transpose(1, 2).flatten(2)  # (B, T, D)
+
+    def forward(self, x: Tensor, bias: Tensor, pattern: Tensor | None, p: float, first_only: bool) -> Tensor:
+        context = self.attention(x, bias, pattern, p, first_only)
+        x = self.attention_norm((x[:, :1] if first_only else x) + F.dropout(self.out(context), p))
+        return self.output_norm(x + F.dropout(self.down(F.gelu(self.up(x), approximate=self.gelu)), p))
 
 
 class Encoder(nn.Module):
     def __init__(self, config: EncoderConfig, dropout: float = 0.0) -> None:
         super().__init__()
         self.config, self.dropout = config, dropout
+        self.pattern: Callable[[EncoderConfig, int, int], Tensor] = draw_pattern  # swap it to try another
         self.tokens = nn.Embedding(config.vocab, config.width)
         self.positions = nn.Embedding(config.positions, config.width)
         self.types = nn.Embedding(config.types, config.width)
@@ -93,9 +181,25 @@ class Encoder(nn.Module):
         x = self.norm(F.dropout(x, p)) if self.config.family == "big_bird" else F.dropout(self.norm(x), p)
 
         # A factor on a weight is log(gate) on its logit, and at 1 that has the value and slope of gate - 1.
-        bias = torch.where(mask, 0.0 if gate is None else gate - 1, -torch.inf)[:, None, None, :]
-        for layer in self.layers:
-            x = layer(x, bias, p, first_only and layer is self.layers[-1])
+        bias = torch.where(mask, 0.0 if gate is None else gate - 1, -torch.inf)  # (B, T)
+        if not self.config.blocks(mask.shape[1]):
+            return self.run_layers(x, bias, 0, p, first_only)
+
+        # An example's own length decides its pattern, never its batch's. Those that share one run together.
+        lengths = mask.sum(1).tolist()
+        out = x.new_zeros(x[:, :1].shape if first_only else x.shape)
+        for blocks in sorted(set(map(self.config.blocks, lengths))):
+            rows = [i for i, length in enumerate(lengths) if self.config.blocks(length) == blocks]
+            extra = (blocks * self.config.block or max(lengths[i] for i in rows)) - mask.shape[1]  # below 0, pad cuts
+            fitted = F.pad(x[rows], (0, 0, 0, extra)), F.pad(bias[rows], (0, extra), value=-torch.inf)
+            hidden = self.run_layers(*fitted, blocks, p, first_only)[:, : out.shape[1]]
+            out[rows, : hidden.shape[1]] = hidden
+        return out
+
+    def run_layers(self, x: Tensor, bias: Tensor, blocks: int, p: float, first_only: bool) -> Tensor:
+        for i, layer in enumerate(self.layers):
+            pattern = self.pattern(self.config, i, blocks).to(x.device) if blocks else None
+            x = layer(x, bias[:, None, None, :], pattern, p, first_only and layer is self.layers[-1])
         return x
 
 
@@ -146,26 +250,40 @@ def translate_config(name: str, hf: dict[str, Any]) -> EncoderConfig:
         types=hf.get("type_vocab_size", 2),
         eps=hf.get("layer_norm_eps", 1e-12),
         gelu=GELUS[activation],
+        sparse=big_bird and hf.get("attention_type", "block_sparse") == "block_sparse",
+        block=hf.get("block_size", 64),
+        random_blocks=hf.get("num_random_blocks", 3),
     )
 
 
-def load_encoder(name: str) -> Encoder:
-    """Load a checkpoint by hub name or folder. A missing, misshapen or unknown tensor is an error."""
-    config = translate_config(name, hub.read_config(name))
+def translate_weights(theirs: dict[str, Tensor], config: EncoderConfig) -> dict[str, Tensor]:
     weights = {}
-    for key, tensor in hub.read_weights(name).items():
+    for key, tensor in theirs.items():
         for pattern, replacement in RENAME:
             key = re.sub(pattern, replacement, key)
         if not re.match(UNUSED, key):
             weights[key] = tensor
+    for key in [f"layers.{i}.qkv.{kind}" for i in range(config.layers) for kind in ("weight", "bias")]:
+        weights[key] = torch.cat([weights.pop(key.replace("qkv", part)) for part in ("query", "key", "value")])
+    weights["positions.weight"] = weights["positions.weight"][FIRST_POSITION[config.family] :]
+    return weights
+
+
+def load_encoder(name: str, max_length: int = 0) -> Encoder:
+    """Load a checkpoint by hub name or folder. A missing, misshapen or unknown tensor is an error.
+
+    For a `max_length` past its position table, it is warm-started as BigBird was from RoBERTa:
+    the table is repeated, and long inputs get sparse attention.
+    """
+    config = translate_config(name, hub.read_config(name))
     encoder = Encoder(config)
     try:
-        weights["positions.weight"] = weights["positions.weight"][FIRST_POSITION[config.family] :]
-        for key in encoder.state_dict():
-            if "qkv" in key:
-                weights[key] = torch.cat([weights.pop(key.replace("qkv", part)) for part in ("query", "key", "value")])
-        encoder.load_state_dict(weights, strict=True)
+        encoder.load_state_dict(translate_weights(hub.read_weights(name), config), strict=True)
     except (KeyError, RuntimeError) as error:
         detail = f"no {error}" if isinstance(error, KeyError) else str(error).splitlines()[-1].strip()[:200]
         raise UserError(f"{name}: the weights do not fit config.json: {detail}") from error
+    if max_length > config.positions:
+        repeated = encoder.positions.weight.detach()[torch.arange(max_length) % config.positions]
+        encoder.positions = nn.Embedding.from_pretrained(repeated, freeze=False)
+        encoder.config = replace(config, positions=max_length, sparse=True)
     return encoder.eval()

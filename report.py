@@ -9,6 +9,8 @@ import metrics
 from batches import Row
 from evaluate import Predictions
 
+SHOWN = 100  # words of a long text
+
 
 def table(title: str, test: dict[str, Any], ks: Sequence[int]) -> str:
     """The test figures, each rationale figure beside a random ranking's."""
@@ -47,7 +49,7 @@ def highlight(row: Row, mask: ndarray) -> str:
         words[span[-1]] += "]"
     if len(texts) == 2:
         words.insert(row.lengths[0], "|")
-    return " ".join(words)
+    return " ".join(words[:SHOWN]) + " ..." * (len(words) > SHOWN)
 
 
 def examples(rows: Sequence[Row], predictions: Predictions, labels: Sequence[str], k: int, count: int = 3) -> str:

@@ -41,7 +41,9 @@ class Settings:
     lr: float = flag(3e-4, "peak learning rate", 1e-12)
     train_size: int | None = flag(10_000, "train on a seeded sample of at most this many rows", 1)
     eval_size: int | None = flag(None, "use at most this many validation rows, and test rows", 1, type=int)
-    max_length: int = flag(512, "tokens an example; longer ones are truncated", 8)
+    max_length: int | None = flag(
+        None, "truncate to this many tokens (default: the encoder's own limit; movies: 4096)", 8, 16_384, type=int
+    )
     seed: int = flag(0, "for the new weights, the sample, the order and the noise", 0, 2**31)
     device: str = flag("auto", "cpu, cuda or cuda:N")
     dtype: str = flag("auto", "bfloat16 where the hardware has it", choices=["auto", BF16, FP32])
@@ -77,6 +79,12 @@ PRESETS: dict[str, dict[str, Any]] = {
         "balance": 1.0,
     },
 }
+FOR_DATASET: dict[str, dict[str, dict[str, Any]]] = {  # what a data set changes in a preset
+    "movies": {
+        "laptop": {"max_length": 4096, "batch_size": 8, "epochs": 1},  # few rows, each 35 times as long as e-SNLI's
+        "paper": {"max_length": 4096},
+    },
+}
 
 
 def flag_name(setting: str) -> str:
@@ -103,7 +111,7 @@ def resolve(**given: Any) -> Settings:
     if dtype == "auto":
         dtype = BF16 if has_bf16(device) else FP32
     given.update(preset=preset, device=str(device), dtype=dtype)
-    return Settings(**PRESETS[preset] | given)
+    return Settings(**PRESETS[preset] | FOR_DATASET.get(given.get("dataset", ""), {}).get(preset, {}) | given)
 
 
 def pick_device(name: str) -> torch.device:

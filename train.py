@@ -176,7 +176,7 @@ def fit(model: REFER, train_rows: Sequence[Row], val_rows: Sequence[Row], folder
 
 
 def new_run(settings: Settings, labels: tuple[str, ...]) -> runs.Run:
-    encoder, tokenizer = load_encoder(settings.encoder), load_tokenizer(settings.encoder)
+    encoder, tokenizer = load_encoder(settings.encoder, settings.max_length or 0), load_tokenizer(settings.encoder)
     if tokenizer.backend.get_vocab_size() > encoder.config.vocab:
         raise UserError(f"{settings.encoder}: the tokenizer has more pieces than the weights have rows")
     torch.manual_seed(settings.seed)
@@ -190,7 +190,7 @@ def prepare(dataset: data.Dataset, split: str, run: runs.Run) -> list[Row]:
         raise UserError(f"{dataset.title} has no {split} rows; check the files in --data-dir")
     # Whatever their seeds, runs are scored on the same rows.
     size, seed = (settings.train_size, settings.seed) if split == "train" else (settings.eval_size, 0)
-    max_length = min(settings.max_length, run.model.task.encoder.config.positions)
+    max_length = settings.max_length or run.model.task.encoder.config.positions
     rows = [encode(example, run.tokenizer, max_length) for example in data.sample(examples, size, seed)]
     line = f"{dataset.title} {split}: {len(rows):,} rows"
     if len(rows) < len(examples):

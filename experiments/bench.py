@@ -1,146 +1,38 @@
-"""Time a REFER training step beside two baselines on transformers, with the same weights, in one run.
+"""Time nanoREFER beside the same job on transformers, in one run. Results go to experiments/results/bench/.
 
-    python experiments/bench.py [--dtype float32] [--encoder NAME] [--device cuda]
-
-authors: the recipe of the paper's code. Float32, no dropout, every row padded to 125 tokens; the
-    extractor and three masked task passes with gradients, then the same four without, for the
-    metrics that it computes at every step.
-tuned: the four passes with gradients only, on our length-sorted batches, with fused attention and
-    optimiser, in our dtype and with our dropout.
-
-Neither baseline pays for a gradient through top-k. Ours is `train.train_step` as users run it.
+python experiments/bench.py step    # a training step on e-SNLI (bench_step.py)
+python experiments/bench.py long    # BigBird-base at 1,024 and 4,096 tokens (bench_long.py)
 """
 
 import argparse
-import statistics
-import time
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+from pathlib import Path
 
-import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
-from transformers import AutoModel
 
-import data
-import train
-from aimle import top_k_percent
-from batches import Batch, Row, by_length, collate, encode
+import bench_long
+import bench_step
 from record import record
-from refer import COMP_MARGIN, SUFF_MARGIN, plausibility_loss
-from settings import BF16, FP32, Settings, autocast, resolve
+from settings import BF16, FP32, Settings, resolve
+from timing import matrix_peak
 
-PADDED = 125
-BATCHES, ROUNDS = 20, 3
-
-
-class Masked(nn.Module):
-    """REFER as it is usually written: transformers' encoders, with words hidden by the attention mask."""
-
-    def __init__(self, settings: Settings, authors: bool) -> None:
-        super().__init__()
-        self.settings, self.authors = replace(settings, dtype=FP32, dropout=0.0) if authors else settings, authors
-        p = self.settings.dropout
-        self.task, self.extractor = (
-            AutoModel.from_pretrained(settings.encoder, hidden_dropout_prob=p, attention_probs_dropout_prob=p)
-            for _ in range(2)
-        )
-        self.classify, self.rate = (nn.Linear(self.task.config.hidden_size, n) for n in (3, 1))
-        self.to(settings.device).train()
-        self.optimizer = torch.optim.AdamW(self.parameters(), 2e-5, (0.9, 0.98), weight_decay=0, fused=not authors)
-
-    def loss(self, batch: Batch) -> Tensor:
-        def run(encoder: nn.Module, mask: Tensor) -> Tensor:
-            types = batch.types.clamp(max=self.task.config.type_vocab_size - 1)
-            return encoder(input_ids=batch.ids, attention_mask=mask, token_type_ids=types).last_hidden_state
-
-        def ce(keep: Tensor) -> Tensor:
-            hidden = run(self.task, batch.mask & batch.to_tokens(keep, 1).bool())
-            return F.cross_entropy(self.classify(hidden[:, 0]), batch.labels, reduction="none")
-
-        scores = batch.to_words(self.rate(run(self.extractor, batch.mask)).squeeze(-1).float())
-        r = top_k_percent(scores, batch.words, 50)
-        whole = ce(torch.ones_like(r))
-        faithfulness = F.relu(ce(r) - whole + SUFF_MARGIN) + F.relu(whole - ce(1 - r) + COMP_MARGIN)
-        return (whole + 0.5 * faithfulness).mean() + plausibility_loss(scores, batch, 1.0)
-
-    def step(self, rows: list[Row]) -> float:
-        batch = collate(rows, self.settings.device)
-        if self.authors:
-            pad = partial(F.pad, pad=(0, PADDED - batch.ids.shape[1]))
-            word = pad(batch.word, value=-1)
-            batch = replace(batch, ids=pad(batch.ids), types=pad(batch.types), word=word, mask=pad(batch.mask))
-        with autocast(self.settings):
-            loss = self.loss(batch)
-        if self.authors:
-            with torch.no_grad():
-                self.loss(batch)
-        loss.backward()
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        return loss.item()
-
-
-def examples_per_second(step: Callable[[list[Row]], object], batches: list[list[Row]]) -> float:
-    start = time.perf_counter()
-    for batch in batches:
-        step(batch)  # each ends by reading the loss, which waits for a GPU
-    return sum(map(len, batches)) / (time.perf_counter() - start)
-
-
-def matrix_peak(settings: Settings) -> float:
-    """FLOP/s of the fastest of 20 large products."""
-    n = 2048 if settings.device == "cpu" else 8192
-    x = torch.randn(n, n, device=settings.device).to(getattr(torch, settings.dtype))
-    seconds = []
-    for _ in range(20):
-        start = time.perf_counter()
-        (x @ x)[0, 0].item()
-        seconds.append(time.perf_counter() - start)
-    return 2 * n**3 / min(seconds)
+BENCHMARKS = {"step": bench_step.bench, "long": bench_long.bench}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--encoder", default=Settings.encoder)
+    parser.add_argument("benchmark", nargs="?", choices=list(BENCHMARKS), help="default: all")
+    parser.add_argument("--encoder", default=Settings.encoder, help="for the training step")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--dtype", default="auto", choices=["auto", BF16, FP32])
-    settings = resolve(preset="laptop", **vars(parser.parse_args()))
-    dataset = data.load_dataset("esnli-small")
-    run = train.new_run(settings, dataset.labels)
-
-    # An epoch's batches at evenly spaced lengths, so that they cost what the epoch does on average.
-    rows = [encode(example, run.tokenizer, PADDED) for example in dataset.test]
-    epoch = by_length(rows, settings.batch_size, np.random.default_rng(0))
-    epoch.sort(key=lambda batch: max(row.tokens.shape[1] for row in batch))
-    batches = [epoch[int((i + 0.5) * len(epoch) / BATCHES)] for i in range(BATCHES)]
-
-    ours = partial(train.train_step, run.model.train(), train.make_optimizer(run.model), lr=2e-5)
-    contenders: dict[str, tuple[Callable[[list[Row]], object], list[list[Row]]]] = {
-        "authors": (Masked(settings, authors=True).step, batches[9:11]),  # padded, every batch costs the same
-        "tuned": (Masked(settings, authors=False).step, batches),
-        "ours": (ours, batches),
-    }
-    # The contenders take turns, so that a busy moment hits them alike. The first round only warms up.
-    rounds = [{name: examples_per_second(*job) for name, job in contenders.items()} for _ in range(1 + ROUNDS)][1:]
-    speed = {name: statistics.median(r[name] for r in rounds) for name in contenders}
-
-    with FlopCounterMode(display=False) as counter:
-        for batch in batches:
-            ours(batch)
-    peak = matrix_peak(settings)
-    floor = peak / counter.get_total_flops() * sum(map(len, batches))
-
-    print(f"{settings.encoder} on {settings.device} in {settings.dtype}, batch {settings.batch_size}")
-    for name, value in speed.items():
-        print(f"{name:8} {value:7.1f} examples/s   ours is {speed['ours'] / value:4.1f}x")
-    print(f"our matrix products alone, at the measured {peak / 1e9:.0f} GFLOP/s, would allow {floor:.0f} examples/s")
-    figures = {"encoder": settings.encoder, "examples_per_second": speed, "rounds": rounds, "matrix_limit": floor}
-    name = f"{settings.encoder.rstrip('/').split('/')[-1]}-{torch.device(settings.device).type}-{settings.dtype}"
-    record(f"bench/{name}", settings.device, figures | {"peak_gflops": peak / 1e9})
+    given = vars(parser.parse_args())
+    chosen = given.pop("benchmark")
+    settings = resolve(preset="laptop", **given)
+    peak = matrix_peak(settings) / 1e9
+    print(f"{settings.device} in {settings.dtype}: matrix products peak at {peak:.0f} GFLOP/s")
+    for name in [chosen] if chosen else BENCHMARKS:
+        figures = BENCHMARKS[name](settings)
+        parts = [name, Path(figures.get("encoder", "")).name, torch.device(settings.device).type, settings.dtype]
+        record("bench/" + "-".join(filter(None, parts)), settings.device, {"peak_gflops": peak} | figures)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,10 @@
 import csv
 import gzip
 import io
+import json
+import tarfile
 from collections import Counter
+from itertools import compress
 
 import numpy as np
 import pytest
@@ -119,3 +122,23 @@ def test_samples_follow_the_seed(toy):
     first, again, other = (data.sample(toy.train, 100, seed) for seed in (0, 0, 1))
     assert first == again != other and len(set(first)) == 100
     assert data.sample(toy.val, 10**6, 0) == toy.val
+
+
+def test_movies():
+    archive = real_file("movies/movies.tar.gz")
+    dataset = data.load_dataset("movies", str(archive.parent.parent))
+    assert (len(dataset.train), len(dataset.val), len(dataset.test)) == (1600, 200, 199)
+    assert Counter(e.label for e in dataset.train) == {0: 800, 1: 800}
+    assert sum(e.highlight is None for e in dataset.train) == 1
+    with tarfile.open(archive) as files:  # each evidence also holds its text, which the reader does not use
+        rows = map(json.loads, files.extractfile("movies/val.jsonl"))
+        for example, row in zip(dataset.val, rows, strict=True):
+            marked = set(compress(example.texts[0].split(), example.highlight[0]))
+            assert marked == {word for group in row["evidences"] for span in group for word in span["text"].split()}
+
+
+def test_a_cut_movies_archive_is_named(tmp_path):
+    (tmp_path / "movies").mkdir()
+    (tmp_path / "movies/movies.tar.gz").write_bytes(real_file("movies/movies.tar.gz").read_bytes()[:500_000])
+    with pytest.raises(UserError, match="movies.tar.gz: cannot be read .* delete it"):
+        data.load_dataset("movies", str(tmp_path))

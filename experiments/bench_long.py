@@ -1,0 +1,77 @@
+"""`bench.py long`: forward and backward through BigBird-base on one long input, beside transformers' BigBird.
+
+Both have the same random weights and dtype, and are in training mode with no dropout. Ours also
+computes the gate's gradient. "attention" is one layer's QKV product and its sparse attention.
+"""
+
+import tempfile
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import BigBirdConfig, BigBirdModel
+
+from model import Encoder, load_encoder
+from settings import Settings, autocast
+from timing import Job, matrix_floor, peak_bytes, race
+
+LENGTHS = (1024, 4096)
+
+
+def forward_backward(forward: Job, settings: Settings) -> None:
+    with autocast(settings):
+        out: Any = forward()
+    hidden = out if isinstance(out, Tensor) else out[0]
+    hidden.backward(torch.ones_like(hidden))
+
+
+def forwards(ours: Encoder, theirs: nn.Module, length: int, device: str) -> dict[str, dict[str, Job]]:
+    ids = torch.randint(101, ours.config.vocab, (1, length), device=device)
+    gate = torch.ones(1, length, device=device, requires_grad=True)
+    x = torch.randn(1, length, ours.config.width, device=device, requires_grad=True)
+    pattern = ours.pattern(ours.config, 0, ours.config.blocks(length)).to(device)
+
+    # Their attention takes several masks, which the model around it builds: watch one call to get them.
+    their_attention, calls = theirs.get_submodule("encoder.layer.0.attention.self"), []
+    with (
+        their_attention.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True),
+        torch.no_grad(),
+    ):
+        theirs(ids)
+    (_, *masks), options = calls[0]
+    our_layer: Any = ours.layers[0]
+    return {
+        "model": {"transformers": lambda: theirs(ids), "ours": lambda: ours(ids, 0 * ids, ids > 0, gate)},
+        "attention": {
+            "transformers": lambda: their_attention(x, *masks, **options),
+            "ours": lambda: our_layer.attention(x, (gate - 1)[:, None, None], pattern, 0, False),
+        },
+    }
+
+
+def bench(settings: Settings) -> dict[str, Any]:
+    config = BigBirdConfig.from_dict({"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0})
+    theirs: Any = BigBirdModel(config)
+    with tempfile.TemporaryDirectory() as folder:
+        theirs.save_pretrained(folder)
+        ours = load_encoder(folder)
+    ours.to(settings.device).train()
+    theirs.to(settings.device).train()
+
+    print("forward and backward, BigBird-base: transformers against ours")
+    figures = {}
+    for length in LENGTHS:
+        for part, pair in forwards(ours, theirs, length, settings.device).items():
+            jobs = {name: partial(forward_backward, forward, settings) for name, forward in pair.items()}
+            time = race(jobs, settings)  # this also leaves the weights' gradients in place, so they are not counted
+            memory = {name: peak_bytes(job) / 2**20 for name, job in jobs.items()}
+            floor = matrix_floor(jobs["ours"], settings)
+            figures[f"{part}, {length}"] = {"seconds": time, "activation_mib": memory, "matrix_floor_seconds": floor}
+            print(
+                f"  {part:9} {length} tokens: {time['transformers']:6.3f} s against {time['ours']:6.3f} s"
+                f" ({time['transformers'] / time['ours']:.1f}x; our products alone: {floor:.3f} s),"
+                f" {memory['transformers']:5.0f} MiB against {memory['ours']:5.0f} MiB",
+                flush=True,
+            )
+    return figures
