@@ -46,16 +46,36 @@ class EncoderConfig:
         return math.ceil(length / self.block) if self.sparse and not short else 0
 
 
+@functools.cache
+def dropout_masks(p: float, dtype: torch.dtype, size: int) -> Tensor:
+    return (torch.rand(size, generator=torch.Generator().manual_seed(0)) >= p).div(1 - p).to(dtype)
+
+
+def dropout(x: Tensor, p: float) -> Tensor:
+    """F.dropout. On CPU, drawing its mask costs more than the attention, so we cut one from a long, ready one."""
+    if p == 0 or x.device.type != "cpu":
+        return F.dropout(x, p)
+    starts = 2**22
+    masks = dropout_masks(p, x.dtype, 2 ** (starts + x.numel()).bit_length())
+    return x * masks[int(torch.randint(starts, ())) :][: x.numel()].view(x.shape)
+
+
 def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, p: float) -> Tensor:
-    """softmax(q k' / sqrt(d) + bias) v. q, k, v: (B, H, T, d); bias: (B, 1, 1, T), by key."""
-    if q.device.type != "cpu":
+    """softmax(q k' / sqrt(d) + bias) v, with dropout p. q, k, v: (B, H, T, d); bias, by key: (B, 1 or H, 1, T)."""
+    B, H, queries, d = q.shape
+    # On CPU the fused kernel has neither dropout nor a gradient for the bias, and pays only on long inputs.
+    if q.device.type != "cpu" or (queries > 128 and not p and not bias.requires_grad):
         return F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype), p)
-    # On CPU the fused kernel has no gradient for the bias, and tiny products are slower in bf16 than in float32.
-    dtype = torch.promote_types(q.dtype, torch.float32) if k.shape[-2] <= 48 else q.dtype
+    dtype = (
+        torch.promote_types(q.dtype, torch.float32) if k.shape[2] <= 48 else q.dtype
+    )  # tiny products: bf16 is slower
     with torch.autocast("cpu", enabled=False):
-        q, k, v = (x.to(dtype, memory_format=torch.contiguous_format) for x in (q, k, v))
-        logits = torch.add(bias.to(dtype), q @ k.mT, alpha=q.shape[-1] ** -0.5)  # (B, H, T, T)
-        return F.dropout(logits.softmax(-1), p) @ v
+        q, k, v, bias = (
+            x.to(dtype, memory_format=torch.contiguous_format).flatten(0, 1)
+            for x in (q, k, v, bias.expand(B, H, 1, -1))
+        )
+        weights = torch.baddbmm(bias, q, k.mT, alpha=d**-0.5).softmax(-1)  # (B * H, T, T)
+        return (dropout(weights, p) @ v).unflatten(0, (B, H))
 
 
 # BigBird's block-sparse attention (Zaheer et al. 2020) -------------------------------------------
@@ -149,8 +169,8 @@ class Layer(nn.Module):
 
     def forward(self, x: Tensor, bias: Tensor, pattern: Tensor | None, p: float, first_only: bool) -> Tensor:
         context = self.attention(x, bias, pattern, p, first_only)
-        x = self.attention_norm((x[:, :1] if first_only else x) + F.dropout(self.out(context), p))
-        return self.output_norm(x + F.dropout(self.down(F.gelu(self.up(x), approximate=self.gelu)), p))
+        x = self.attention_norm((x[:, :1] if first_only else x) + dropout(self.out(context), p))
+        return self.output_norm(x + dropout(self.down(F.gelu(self.up(x), approximate=self.gelu)), p))
 
 
 class Encoder(nn.Module):
@@ -178,7 +198,7 @@ class Encoder(nn.Module):
         if self.config.family != "bert":
             types = torch.zeros_like(types)  # RoBERTa and BigBird were pre-trained on type 0 alone
         x = self.tokens(ids) + self.types(types) + self.positions.weight[: mask.shape[1]]
-        x = self.norm(F.dropout(x, p)) if self.config.family == "big_bird" else F.dropout(self.norm(x), p)
+        x = self.norm(dropout(x, p)) if self.config.family == "big_bird" else dropout(self.norm(x), p)
 
         # A factor on a weight is log(gate) on its logit, and at 1 that has the value and slope of gate - 1.
         bias = torch.where(mask, 0.0 if gate is None else gate - 1, -torch.inf)  # (B, T)

@@ -34,11 +34,11 @@ class Settings:
     k: tuple[int, ...] = flag((50,), "the rationale's size in percent of the words", 1, 100, type=int, nargs="+")
     estimator: str = flag("aimle", "the gradient through top-k", choices=["aimle", "none"])
 
-    epochs: int = flag(3, "passes over the training rows", 1)
+    epochs: int = flag(4, "passes over the training rows", 1)
     max_steps: int | None = flag(None, "train for no more steps than this", 1, type=int)
     batch_size: int = flag(32, "examples a step", 1)
     batch_tokens: int = flag(4096, "tokens in memory at once; a larger step accumulates its gradient", 1)
-    lr: float = flag(3e-4, "peak learning rate", 1e-12)
+    lr: float = flag(4e-4, "peak learning rate", 1e-12)
     train_size: int | None = flag(10_000, "train on a seeded sample of at most this many rows", 1)
     eval_size: int | None = flag(None, "use at most this many validation rows, and test rows", 1, type=int)
     max_length: int | None = flag(
@@ -52,10 +52,10 @@ class Settings:
     # These have no flag: edit them here, or pass them to `resolve`.
     patience: int = 2  # stop after this many validations in a row with no new best
     layer_decay: float = 0.75  # each layer learns this much slower than the one above it
-    dropout: float = 0.0
+    dropout: float = 0.1
     noise: float = 0.5  # scale of AIMLE's Gumbel noise
     target: float = 4.0  # the words an example that AIMLE's step should flip
-    balance: float = 0.25  # highlighted words weigh (other words / highlighted words) ** balance
+    balance: float = 0.0  # highlighted words weigh (other words / highlighted words) ** balance
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "k", tuple(sorted(set(self.k))))
@@ -76,6 +76,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "patience": 5,
         "train_size": None,
         "layer_decay": 1.0,
+        "faithfulness": 0.5,
+        "plausibility": 1.0,
         "balance": 1.0,
     },
 }

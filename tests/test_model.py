@@ -11,7 +11,7 @@ import transformers
 import hub
 from conftest import DISTILROBERTA, MINILM
 from files import UserError
-from model import load_encoder
+from model import dropout, load_encoder
 
 PAIRS = (["Two women are embracing while holding to-go packages.", "Hi"], ["The sisters hug goodbye.", "Café!"])
 
@@ -131,3 +131,12 @@ def test_dropout_acts_in_training_only(tiny):
     plain, encoder.dropout = encoder(*inputs), 0.1
     assert encoder.eval()(*inputs).equal(plain)
     assert not encoder.train()(*inputs).allclose(plain)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_dropout_drops_its_share_independently(dtype):
+    torch.manual_seed(0)
+    first, second = (dropout(torch.ones(500, 400, dtype=dtype), 0.1).float() for _ in range(2))
+    assert first.unique().tolist() == pytest.approx([0, 1 / 0.9], abs=0.005)
+    assert first.eq(0).float().mean() == pytest.approx(0.1, abs=0.003)
+    assert (first + second).eq(0).float().mean() == pytest.approx(0.01, abs=0.001)

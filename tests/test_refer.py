@@ -159,7 +159,7 @@ def test_without_highlights_plausibility_is_left_out(make_run):
 def test_cuda_matches_cpu(make_run):
     results = []
     for device in ("cpu", "cuda"):
-        run = make_run(device=device, noise=0.0)
+        run = make_run(device=device, noise=0.0, dropout=0.0)
         loss = run.model.train().loss(collate(rows_of(run), device))["loss"]
         loss.backward()
         results.append([loss.cpu(), gradients(run.model.cpu())])
