@@ -37,6 +37,8 @@ class AIMLE(nn.Module):
 
     noise: scale of the Gumbel noise added to the scores in training.
     target: the number of non-zero gradient entries a row that the step is tuned to give.
+    row: a row of more candidates than this counts as several. A fixed few flips among a thousand would
+        need a beta below its own step, and beta would rest at 0. The AIMLE paper's rule is row=inf.
     beta, beta_step: the step's first size, relative to the scores, and its change per backward pass.
     central: difference both ways (less biased), or one way as in the REFER paper.
     """
@@ -48,12 +50,13 @@ class AIMLE(nn.Module):
         self,
         noise: float = 1.0,
         target: float = 4.0,
+        row: float = 20.0,
         beta: float = 0.5,
         beta_step: float = 0.02,
         central: bool = True,
     ) -> None:
         super().__init__()
-        self.noise, self.target, self.beta_step, self.central = noise, target, beta_step, central
+        self.noise, self.target, self.row, self.beta_step, self.central = noise, target, row, beta_step, central
         self.register_buffer("beta", torch.tensor(float(beta)))
         self.register_buffer("flips", torch.tensor(1.0))  # running mean of non-zero entries a row
 
@@ -67,13 +70,16 @@ class AIMLE(nn.Module):
         """Estimate dL/ds from g = dL/dr, and adapt beta. All tensors are (B, W)."""
         g = g.masked_fill(~candidates, 0)
         g_norm = g.norm()
-        # lambda makes the nudge beta times as large as the scores, whatever the scale of the loss.
-        step = torch.where(g_norm > 0, self.beta * scores.masked_fill(~candidates, 0).norm() / g_norm, 0)
+        # lambda makes the nudge beta times as large as the scores, whatever the scale of the loss. We centre
+        # them first: top-k is blind to a row's mean, so the mean drifts freely and would drag lambda along.
+        scores = scores.masked_fill(~candidates, 0)
+        centred = scores - candidates * scores.sum(-1, keepdim=True) / candidates.sum(-1, keepdim=True).clamp(min=1)
+        step = torch.where(g_norm > 0, self.beta * centred.norm() / g_norm, 0)
         better = top_k_percent(noisy - step * g, candidates, percent)
         worse = top_k_percent(noisy + step * g if self.central else noisy, candidates, percent)
         change = worse - better  # descent raises the scores that only the better choice holds
 
-        self.flips.lerp_(change.abs().sum(-1).mean(), 0.1)
+        self.flips.lerp_((change.abs().sum(-1) / (candidates.sum(-1) / self.row).clamp(min=1)).mean(), 0.1)
         self.beta.add_(torch.where(self.flips < self.target, self.beta_step, -self.beta_step)).clamp_(min=0)
         return torch.where(step > 0, change / (2 * step if self.central else step), 0)
 

@@ -23,7 +23,7 @@ from settings import autocast
 
 
 def classify(model: REFER, batch: Batch, keep: Tensor | None = None) -> list[ndarray]:
-    return list(model.task(batch, keep).softmax(-1).double().cpu().numpy())
+    return list(model.task(batch, keep).softmax(-1).cpu().double().numpy())
 
 
 def unpad(batch: Batch, values: Tensor) -> list[ndarray]:

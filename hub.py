@@ -37,6 +37,8 @@ def find(name: str, *filenames: str) -> Path:
             try:
                 cached = try_to_load_from_cache(name, filename)  # a cached model needs no network
                 return Path(cached if isinstance(cached, str) else hf_hub_download(name, filename))
+            except errors.HFValidationError as error:
+                raise UserError(f"encoder {name} is neither a folder nor a hub name") from error
             except errors.RemoteEntryNotFoundError:
                 continue
             except Exception as error:  # the hub's HTTP client has exception types of its own

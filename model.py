@@ -47,33 +47,34 @@ class EncoderConfig:
 
 
 @functools.cache
-def dropout_masks(p: float, dtype: torch.dtype, size: int) -> Tensor:
+def long_mask(p: float, dtype: torch.dtype, size: int) -> Tensor:
     return (torch.rand(size, generator=torch.Generator().manual_seed(0)) >= p).div(1 - p).to(dtype)
 
 
 def dropout(x: Tensor, p: float) -> Tensor:
-    """F.dropout. On CPU, drawing its mask costs more than the attention, so we cut one from a long, ready one."""
+    """F.dropout. On CPU a fresh mask costs more than the attention, so we cut one from a long, ready one."""
     if p == 0 or x.device.type != "cpu":
         return F.dropout(x, p)
     starts = 2**22
-    masks = dropout_masks(p, x.dtype, 2 ** (starts + x.numel()).bit_length())
-    return x * masks[int(torch.randint(starts, ())) :][: x.numel()].view(x.shape)
+    size = 2 ** (starts + x.numel()).bit_length()  # rounded up to a power of two, so that few are cached
+    start = int(torch.randint(starts, ()))
+    return x * long_mask(p, x.dtype, size)[start : start + x.numel()].view(x.shape)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, p: float) -> Tensor:
     """softmax(q k' / sqrt(d) + bias) v, with dropout p. q, k, v: (B, H, T, d); bias, by key: (B, 1 or H, 1, T)."""
     B, H, queries, d = q.shape
-    # On CPU the fused kernel has neither dropout nor a gradient for the bias, and pays only on long inputs.
+    # The CPU's fused kernel has neither dropout nor a gradient for the bias, and is slower on short inputs.
     if q.device.type != "cpu" or (queries > 128 and not p and not bias.requires_grad):
+        if bias.requires_grad and not q.requires_grad:
+            q = q.detach().requires_grad_()  # CUDA prepares for a backward pass only if q, k or v asks for one
         return F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype), p)
-    dtype = (
-        torch.promote_types(q.dtype, torch.float32) if k.shape[2] <= 48 else q.dtype
-    )  # tiny products: bf16 is slower
+
+    tiny = k.shape[2] <= 48  # products this small are faster in float32 than in bf16
+    dtype = torch.float32 if tiny and q.dtype == torch.bfloat16 else q.dtype
+    bias = bias.expand(B, H, 1, -1)
     with torch.autocast("cpu", enabled=False):
-        q, k, v, bias = (
-            x.to(dtype, memory_format=torch.contiguous_format).flatten(0, 1)
-            for x in (q, k, v, bias.expand(B, H, 1, -1))
-        )
+        q, k, v, bias = (x.to(dtype, memory_format=torch.contiguous_format).flatten(0, 1) for x in (q, k, v, bias))
         weights = torch.baddbmm(bias, q, k.mT, alpha=d**-0.5).softmax(-1)  # (B * H, T, T)
         return (dropout(weights, p) @ v).unflatten(0, (B, H))
 
@@ -115,33 +116,38 @@ def draw_pattern(config: EncoderConfig, layer: int, blocks: int) -> Tensor:
     return block_pattern(torch.from_numpy(1 + draws.argsort()[..., : config.random_blocks]))
 
 
-def attend_sparsely(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, pattern: Tensor) -> Tensor:
-    """As `attend`, over the blocks in `pattern`, (H, N - 2, slots). T is N whole blocks."""
-    B, H, T, _ = q.shape
+def attend_by_blocks(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, pattern: Tensor) -> Tensor:
+    """As `attend`, over the blocks in `pattern`, (H, N - 2, slots). T is N whole blocks.
+
+    There is no dropout on these weights, as there is none in BigBird's.
+    """
+    B, H, T, d = q.shape
     _, inner, slots = pattern.shape
-    size = T // (inner + 2)
+    N, size = inner + 2, T // (inner + 2)
+    first, middle, last = q.split([size, inner * size, size], dim=2)
 
-    def some_heads(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, pattern: Tensor) -> Tensor:
-        h = len(pattern)
-        first, middle, last = q.split([size, T - 2 * size, size], dim=2)
-        ends = attend(torch.cat([first, last], dim=2), k, v, bias, 0)  # (B, h, 2 * size, d)
+    # The two global blocks attend to every key.
+    ends = attend(torch.cat([first, last], dim=2), k, v, bias, 0)  # (B, H, 2 * size, d)
 
-        # Lay out each inner block's own keys beside it. It is then a small full attention of its own.
-        seen = pattern.clamp(min=0)
-        among_heads = (seen + (inner + 2) * torch.arange(h, device=q.device)[:, None, None]).flatten()
-        k, v = (
-            x.reshape(B, h * (inner + 2), -1).index_select(1, among_heads).view(B, h * inner, slots * size, -1)
-            for x in (k, v)
-        )
-        bias = bias.view(B, inner + 2, size).index_select(1, seen.flatten()).view(B, h * inner, slots, size)
-        bias = bias.masked_fill(pattern.view(-1, slots, 1) < 0, -torch.inf).view(B, h * inner, 1, slots * size)
-        middle = attend(middle.reshape(B, h * inner, size, -1), k, v, bias, 0).view(B, h, inner * size, -1)
-        return torch.cat([ends[:, :, :size], middle, ends[:, :, size:]], dim=2)
+    # Each inner block of each head gets a copy of the keys that it sees. It is then a small full
+    # attention, `size` queries by `slots * size` keys, and `attend` takes it as a head of its own.
+    def lay_out(x: Tensor) -> Tensor:  # (B, H, T, width) to (B, H * inner, slots * size, width)
+        seen = pattern.clamp(min=0) + N * torch.arange(H, device=q.device)[:, None, None]  # among all H * N blocks
+        return x.reshape(B, H * N, -1).index_select(1, seen.flatten()).view(B, H * inner, slots * size, -1)
 
-    # The laid-out keys are 8 times the input, so the backward pass builds them again rather than keep them.
-    step = max(1, CHUNK // (B * T * slots * size)) if q.device.type == "cpu" else H
-    chunks = zip(q.split(step, 1), k.split(step, 1), v.split(step, 1), pattern.split(step), strict=True)
-    return torch.cat([checkpoint(some_heads, *qkv, bias, part, use_reentrant=False) for *qkv, part in chunks], dim=1)
+    empty = (pattern < 0).repeat_interleave(size, dim=2).view(H * inner, 1, slots * size)
+    seen_bias = lay_out(bias.expand(B, H, 1, T).mT).mT.masked_fill(empty, -torch.inf)
+    middle = attend(middle.reshape(B, H * inner, size, d), lay_out(k), lay_out(v), seen_bias, 0)
+    return torch.cat([ends[:, :, :size], middle.reshape(B, H, inner * size, d), ends[:, :, size:]], dim=2)
+
+
+def attend_sparsely(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, pattern: Tensor) -> Tensor:
+    """`attend_by_blocks` in little memory. Its copies are 8 times the input, so the backward pass makes them again."""
+    B, H, T, _ = q.shape
+    keys = pattern.shape[2] * T // (pattern.shape[1] + 2)  # that an inner query sees
+    heads = max(1, CHUNK // (B * T * keys)) if q.device.type == "cpu" else H
+    chunks = zip(q.split(heads, 1), k.split(heads, 1), v.split(heads, 1), pattern.split(heads), strict=True)
+    return torch.cat([checkpoint(attend_by_blocks, *qkv, bias, part, use_reentrant=False) for *qkv, part in chunks], 1)
 
 
 # The encoder -----------------------------------------------------------------------------------
@@ -210,7 +216,8 @@ class Encoder(nn.Module):
         out = x.new_zeros(x[:, :1].shape if first_only else x.shape)
         for blocks in sorted(set(map(self.config.blocks, lengths))):
             rows = [i for i, length in enumerate(lengths) if self.config.blocks(length) == blocks]
-            extra = (blocks * self.config.block or max(lengths[i] for i in rows)) - mask.shape[1]  # below 0, pad cuts
+            width = blocks * self.config.block if blocks else max(lengths[i] for i in rows)
+            extra = width - mask.shape[1]  # where it is negative, F.pad cuts
             fitted = F.pad(x[rows], (0, 0, 0, extra)), F.pad(bias[rows], (0, extra), value=-torch.inf)
             hidden = self.run_layers(*fitted, blocks, p, first_only)[:, : out.shape[1]]
             out[rows, : hidden.shape[1]] = hidden

@@ -56,7 +56,8 @@ def settings_for(folder: Path, resume: bool, given: dict[str, Any]) -> Settings:
     if not resume:
         raise UserError(f"{folder} already holds a run; add --resume to go on with it, or choose another --out")
     saved = describe(folder)[0]
-    settings = resolve(**asdict(saved) | given)
+    moved = given.get("device", saved.device) != saved.device  # then the old dtype may be a slow one
+    settings = resolve(**asdict(saved) | {"dtype": "auto" if moved else saved.dtype} | given)
     for name in given:
         if name not in MAY_CHANGE and getattr(settings, name) != getattr(saved, name):
             raise UserError(

@@ -53,8 +53,8 @@ class Settings:
     patience: int = 2  # stop after this many validations in a row with no new best
     layer_decay: float = 0.75  # each layer learns this much slower than the one above it
     dropout: float = 0.1
-    noise: float = 0.5  # scale of AIMLE's Gumbel noise
-    target: float = 4.0  # the words an example that AIMLE's step should flip
+    noise: float = 0.3  # scale of AIMLE's Gumbel noise
+    target: float = 4.0  # the words in every 20 that AIMLE's step should flip
     balance: float = 0.0  # highlighted words weigh (other words / highlighted words) ** balance
 
     def __post_init__(self) -> None:

@@ -47,8 +47,9 @@ def make_optimizer(model: REFER) -> torch.optim.Optimizer:
     settings, depth = model.settings, model.task.encoder.config.layers
     groups: dict[float, list[nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
-        layer = re.search(r"layers\.(\d+)", name)
-        layers_above = depth - 1 - int(layer[1]) if layer else depth if "encoder" in name else 0
+        layers_above = depth if "encoder" in name else 0  # the embeddings, or a head
+        if layer := re.search(r"layers\.(\d+)", name):
+            layers_above = depth - 1 - int(layer[1])
         groups.setdefault(settings.layer_decay**layers_above, []).append(parameter)
     if settings.device == "cpu":
         # A batch touches few of the vocabulary's rows. Adding those to a standing gradient gives the
@@ -62,7 +63,8 @@ def make_optimizer(model: REFER) -> torch.optim.Optimizer:
 def train_step(model: REFER, optimizer: torch.optim.Optimizer, rows: Sequence[Row], lr: float) -> dict[str, float]:
     """One update, on as many rows at a time as fit the token budget. Returns the loss and its terms."""
     settings, terms = model.settings, []
-    for part in within_budget(rows, settings.batch_tokens):
+    # A row is held about three times over: in the extractor, whole, and cut in two. Each further k adds one.
+    for part in within_budget(rows, settings.batch_tokens * 3 // (2 + len(settings.k))):
         with autocast(settings):
             losses = model.loss(collate(part, settings.device, step=rows))
         losses["loss"].backward()
@@ -126,6 +128,11 @@ def batch_order(rows: Sequence[Row], settings: Settings, start: int, per_epoch: 
         yield from batches[max(0, start - epoch * per_epoch) :]
 
 
+def check_finite(what: str, value: float, step: int) -> None:
+    if not math.isfinite(value):
+        raise UserError(f"{what} is {value} at step {step}; train again with a lower --lr")
+
+
 def fit(model: REFER, train_rows: Sequence[Row], val_rows: Sequence[Row], folder: Path) -> dict[str, float]:
     """The training loop. It leaves the best weights in `model`, and returns metrics.json's "train"."""
     settings, optimizer = model.settings, make_optimizer(model)
@@ -147,14 +154,14 @@ def fit(model: REFER, train_rows: Sequence[Row], val_rows: Sequence[Row], folder
             torch.manual_seed(int(np.random.SeedSequence([settings.seed, state.step]).generate_state(1)[0]))
             lr = settings.lr * min(state.step / warm_up, (steps - state.step + 1) / (steps - warm_up + 1))
             losses = train_step(model.train(), optimizer, batch, lr)
-            if not math.isfinite(losses["loss"]):
-                raise UserError(f"the loss is {losses['loss']} at step {state.step}; train again with a lower --lr")
+            check_finite("the loss", losses["loss"], state.step)
             record: dict[str, Any] = {"step": state.step, "lr": lr, **losses, "beta": float(model.aimle.beta)}
             bar.set_postfix(loss=f"{losses['loss']:.3f}", refresh=False)
             bar.update()
 
             if state.step % per_epoch == 0 or state.step == steps:
                 record["val"] = val = validate(model, val_rows)
+                check_finite("the validation score", val["score"], state.step)
                 state.since_best += 1
                 if val["score"] > state.best_score:
                     state.best_score, state.since_best = val["score"], 0
@@ -244,6 +251,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         train(runs.settings_for(folder, resume, given), folder, resume)
     except UserError as error:
         sys.exit(f"error: {error}")
+    except torch.OutOfMemoryError:
+        sys.exit("error: out of memory; lower --batch-tokens and --resume, or start again with a lower --max-length")
     except OSError as error:
         sys.exit(f"error: {error.filename or folder}: {cause(error)}")
     except KeyboardInterrupt:

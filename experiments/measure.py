@@ -26,7 +26,9 @@ for seed in range(3):
     # With no highlights, only the gradient through top-k can teach the extractor anything.
     for estimator in ("aimle", "none"):
         COMMANDS[f"no-highlights/toy-{estimator}-{seed}"] = f"--plausibility 0 --estimator {estimator} --seed {seed}"
-    COMMANDS[f"no-highlights/esnli-small-{seed}"] = f"--dataset esnli-small --plausibility 0 --seed {seed}"
+    COMMANDS[f"no-highlights/esnli-small-{seed}"] = (
+        f"--dataset esnli-small --plausibility 0 --eval-size 3000 --seed {seed}"
+    )
 
 
 def main() -> None:

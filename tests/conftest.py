@@ -28,6 +28,11 @@ def esnli_file(name):
     return real_file(f"esnli/{name}", f"esnli/{name}.gz")
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def toy():
     return data.load_dataset("toy")

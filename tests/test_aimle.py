@@ -86,6 +86,17 @@ def test_beta_settles_where_the_target_number_of_choices_flip(beta):
     assert set(aimle.state_dict()) == {"beta", "flips"}
 
 
+@pytest.mark.parametrize("length", [800, 3000])
+def test_long_rows_keep_getting_a_gradient(length):
+    torch.manual_seed(0)
+    aimle, silent = AIMLE(), 0
+    for _ in range(200):
+        scores = torch.randn(2, length, requires_grad=True)
+        aimle(scores, torch.ones(2, length, dtype=torch.bool), 50).backward(torch.randn(2, length))
+        silent += not scores.grad.any()
+    assert silent <= 4
+
+
 @pytest.mark.parametrize(("beta", "g"), [(0.0, 1.0), (0.5, 0.0)])
 def test_gradient_is_zero_where_lambda_or_g_is(beta, g):
     scores = torch.randn(4, 8, requires_grad=True)
@@ -103,6 +114,15 @@ def test_what_is_no_candidate_has_no_effect():
         results.append(torch.stack([r, *torch.autograd.grad(r, s, g.masked_fill(~candidates, junk))]))
     assert torch.equal(*results)
     assert results[0][:, ~candidates].eq(0).all() and results[0][1].ne(0).any()
+
+
+def test_a_rows_mean_score_has_no_effect():
+    candidates, scores, g, results = torch.rand(8, 12) < 0.7, torch.randn(8, 12), torch.randn(8, 12), []
+    for shift in (0, 5 * torch.randn(8, 1)):
+        torch.manual_seed(1)
+        s = (scores + shift).requires_grad_()
+        results.append(torch.autograd.grad(AIMLE()(s, candidates, 50), s, g))
+    torch.testing.assert_close(*results)
 
 
 def test_evaluation_has_no_noise():

@@ -2,6 +2,7 @@ import json
 import pickle
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -11,7 +12,7 @@ import transformers
 import hub
 from conftest import DISTILROBERTA, MINILM
 from files import UserError
-from model import dropout, load_encoder
+from model import attend, dropout, load_encoder
 
 PAIRS = (["Two women are embracing while holding to-go packages.", "Hi"], ["The sisters hug goodbye.", "Café!"])
 
@@ -140,3 +141,11 @@ def test_dropout_drops_its_share_independently(dtype):
     assert first.unique().tolist() == pytest.approx([0, 1 / 0.9], abs=0.005)
     assert first.eq(0).float().mean() == pytest.approx(0.1, abs=0.003)
     assert (first + second).eq(0).float().mean() == pytest.approx(0.01, abs=0.001)
+
+
+def test_the_fused_kernel_is_told_when_only_the_bias_needs_a_gradient():
+    """As in the first layer of a frozen model. Meta tensors take the same branch as CUDA's."""
+    q, bias = torch.empty(1, 2, 5, 8, device="meta"), torch.empty(1, 1, 1, 5, device="meta", requires_grad=True)
+    with mock.patch("torch.nn.functional.scaled_dot_product_attention") as kernel:
+        attend(q, q, q, bias, 0)
+    assert kernel.call_args.args[0].requires_grad

@@ -68,7 +68,7 @@ def test_faithfulness_reaches_the_extractor_through_the_estimator_alone(make_run
 
 
 def test_the_task_model_is_not_trained_to_fail_on_the_rest(make_run):
-    run = make_run()
+    run = make_run(dropout=0.0)
     batch = collate(rows_of(run))
     (g_comp,), (g_task,) = (
         torch.autograd.grad(run.model.train().loss(batch)[term], run.model.task.head.weight)
@@ -95,6 +95,7 @@ def test_our_optimiser_is_plain_adamw(make_run, toy):
 
 @pytest.mark.parametrize("batch_tokens", [1, 60])
 def test_accumulating_gives_the_whole_batchs_gradient(make_run, batch_tokens):
+    """In evaluation mode, so without AIMLE's part: its lambda is a statistic of each pass."""
     results = []
     for budget in (batch_tokens, 4096):
         run = make_run(batch_tokens=budget, balance=1.0)

@@ -167,6 +167,12 @@ def test_a_damaged_run_folder_is_named(flags, monkeypatch, name):
 
 def test_a_loss_that_is_not_finite_stops_the_run(flags):
     assert "the loss is nan" in refusal([*flags, "--lr", "1e30"])
+    assert "the validation score is nan" in refusal([*flags, "--lr", "1e30", "--max-steps", "1"])
+
+
+@pytest.mark.parametrize("name", ["./no/such/folder", "/no-such-folder", "two words"])
+def test_a_mistyped_encoder_is_named(flags, name):
+    assert f"{name} is neither a folder" in refusal([*flags, "--encoder", name])
 
 
 @pytest.mark.parametrize(
