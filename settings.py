@@ -52,8 +52,9 @@ class Settings:
     # These have no flag: edit them here, or pass them to `resolve`.
     patience: int = 2  # stop after this many validations in a row with no new best
     layer_decay: float = 0.75  # each layer learns this much slower than the one above it
+    unguided_lr: float = 0.25  # the extractor's share of lr with no highlights: AIMLE's gradient alone is noisy
     dropout: float = 0.1
-    noise: float = 0.3  # scale of AIMLE's Gumbel noise
+    noise: float = 0.5  # scale of AIMLE's Gumbel noise
     target: float = 4.0  # the words in every 20 that AIMLE's step should flip
     balance: float = 0.0  # highlighted words weigh (other words / highlighted words) ** balance
 
@@ -76,12 +77,14 @@ PRESETS: dict[str, dict[str, Any]] = {
         "patience": 5,
         "train_size": None,
         "layer_decay": 1.0,
+        "unguided_lr": 1.0,
         "faithfulness": 0.5,
         "plausibility": 1.0,
         "balance": 1.0,
     },
 }
 FOR_DATASET: dict[str, dict[str, dict[str, Any]]] = {  # what a data set changes in a preset
+    "toy": {"laptop": {"epochs": 3}},
     "movies": {
         "laptop": {"max_length": 4096, "batch_size": 8, "epochs": 1},  # few rows, each 35 times as long as e-SNLI's
         "paper": {"max_length": 4096},
@@ -113,7 +116,9 @@ def resolve(**given: Any) -> Settings:
     if dtype == "auto":
         dtype = BF16 if has_bf16(device) else FP32
     given.update(preset=preset, device=str(device), dtype=dtype)
-    return Settings(**PRESETS[preset] | FOR_DATASET.get(given.get("dataset", ""), {}).get(preset, {}) | given)
+    return Settings(
+        **PRESETS[preset] | FOR_DATASET.get(given.get("dataset", Settings.dataset), {}).get(preset, {}) | given
+    )
 
 
 def pick_device(name: str) -> torch.device:

@@ -50,7 +50,8 @@ def make_optimizer(model: REFER) -> torch.optim.Optimizer:
         layers_above = depth if "encoder" in name else 0  # the embeddings, or a head
         if layer := re.search(r"layers\.(\d+)", name):
             layers_above = depth - 1 - int(layer[1])
-        groups.setdefault(settings.layer_decay**layers_above, []).append(parameter)
+        share = settings.unguided_lr if name.startswith("extractor") and not settings.plausibility else 1
+        groups.setdefault(share * settings.layer_decay**layers_above, []).append(parameter)
     if settings.device == "cpu":
         # A batch touches few of the vocabulary's rows. Adding those to a standing gradient gives the
         # same numbers as building a whole new table in every pass.
