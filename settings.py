@@ -21,7 +21,7 @@ def flag(default: Any, text: str, low: float | None = None, high: float = math.i
 
 @dataclass(frozen=True)
 class Settings:
-    """The defaults are the laptop preset, chosen on validation data by experiments/tune.py."""
+    """The defaults are the laptop preset, chosen on validation data. experiments/tune.py tries others."""
 
     dataset: str = flag("toy", "what to train on; toy is synthetic", choices=list(DATASETS))
     method: str = flag("refer", "how to train", choices=["refer"])
@@ -83,12 +83,10 @@ PRESETS: dict[str, dict[str, Any]] = {
         "balance": 1.0,
     },
 }
-FOR_DATASET: dict[str, dict[str, dict[str, Any]]] = {  # what a data set changes in a preset
-    "toy": {"laptop": {"epochs": 3}},
-    "movies": {
-        "laptop": {"max_length": 4096, "batch_size": 8, "epochs": 1},  # few rows, each 35 times as long as e-SNLI's
-        "paper": {"max_length": 4096},
-    },
+FOR_DATASET: dict[tuple[str, str], dict[str, Any]] = {  # what a data set changes in a preset
+    ("toy", "laptop"): {"epochs": 3},
+    ("movies", "laptop"): {"max_length": 4096, "batch_size": 8, "lr": 2e-4, "epochs": 1},  # few rows, and long
+    ("movies", "paper"): {"max_length": 4096},
 }
 
 
@@ -116,9 +114,8 @@ def resolve(**given: Any) -> Settings:
     if dtype == "auto":
         dtype = BF16 if has_bf16(device) else FP32
     given.update(preset=preset, device=str(device), dtype=dtype)
-    return Settings(
-        **PRESETS[preset] | FOR_DATASET.get(given.get("dataset", Settings.dataset), {}).get(preset, {}) | given
-    )
+    for_dataset = FOR_DATASET.get((given.get("dataset", Settings.dataset), preset), {})
+    return Settings(**PRESETS[preset] | for_dataset | given)
 
 
 def pick_device(name: str) -> torch.device:

@@ -3,6 +3,7 @@ import hashlib
 import http.server
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -17,7 +18,8 @@ import report
 import runs
 import settings
 import train
-from conftest import ROOT, real_file, rows_of
+from batches import encode
+from conftest import EXAMPLES, ROOT, real_file, rows_of
 from evaluate import predict, score
 
 RATIONALE_KEYS = {"comp", "suff", "token_f1", "token_f1_micro", "iou_f1", "auprc", "by_k", "paper"}
@@ -83,6 +85,15 @@ def test_a_run_from_flags_to_table(flags, capsys, dtype, toy):
     run = runs.load(shutil.move("runs/toy", "moved"), "cpu", dtype)
     rows = train.prepare(toy, "test", run)
     assert score(rows, predict(run.model, rows, [1, 5, 10, 20, 30, 50]), [30, 50]) == test
+
+
+def test_with_no_highlights_the_estimator_finds_the_planted_words(tmp_path):
+    quick = "--preset laptop --plausibility 0 --eval-size 100 --epochs 2".split()
+    train.main([*quick, "--out", str(tmp_path / "on")])
+    # Without an estimator the extractor's gradient is 0 (test_refer.py), so more steps would change nothing.
+    train.main([*quick, "--out", str(tmp_path / "off"), "--estimator", "none", "--max-steps", "3"])
+    on, off = (results(tmp_path / name)["test"] for name in ("on", "off"))
+    assert on["auprc"] > 0.9 and off["auprc"] < off["random"]["auprc"] + 0.15
 
 
 def test_the_seed_decides_the_figures(flags):
@@ -189,6 +200,35 @@ def test_presets_follow_the_device(monkeypatch):
     paper = settings.resolve(dtype="float32", batch_size=4)
     assert (paper.encoder, paper.lr, paper.epochs, paper.patience) == ("google/bigbird-roberta-base", 2e-5, 10, 5)
     assert (paper.train_size, paper.batch_size) == (None, 4)
+
+
+def test_a_format_1_run_folder_opens():
+    """The folder is never rewritten: it stands for those that users have saved."""
+    run = runs.load(ROOT / "tests/runs/format-1", "cpu", "float32")
+    long = " ".join(["the busy baker was happy today", "a nurse was cold"] * 80)  # through sparse attention
+    rows = [encode(data.Example(texts, 0), run.tokenizer, 1024) for texts in [EXAMPLES[0].texts, (long,)]]
+    predictions = predict(run.model, rows, [50])
+    expected = json.loads((ROOT / "tests/runs/format-1-expected.json").read_text())
+    assert run.labels == data.NLI_LABELS
+    for i in range(2):
+        assert predictions.probabilities[i] == pytest.approx(expected["probabilities"][i], abs=1e-5)
+        assert predictions.extractor.scores[i][::40] == pytest.approx(expected["scores"][i], abs=1e-5)
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    (tmp_path / "settings.json").write_text('{"format": 99}')
+    assert "format 99" in refusal(["--out", str(tmp_path), "--resume"])
+
+
+def test_the_readmes_commands_parse(monkeypatch, tmp_path):
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    commands = {c for page in pages for c in re.findall(r"python train\.py([^#`\n]*)", page.read_text("utf-8"))}
+    started = []
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(train, "train", lambda *arguments: started.append(arguments))
+    for command in commands:
+        train.main([word for word in command.split() if word != "--help"])
+    assert len(started) == len(commands) > 3
 
 
 def test_text_cannot_steer_the_terminal(make_run):
