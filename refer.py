@@ -92,8 +92,8 @@ class REFER(nn.Module):
         """The whole objective, under "loss", and its terms."""
         a_f, a_p, ks = self.settings.faithfulness, self.settings.plausibility, self.settings.k
 
-        def ce(logits: Tensor) -> Tensor:
-            return F.cross_entropy(logits, batch.labels, reduction="none")  # (B,)
+        def ce(logits: Tensor) -> Tensor:  # (B, C) to (B,)
+            return F.cross_entropy(logits, batch.labels, reduction="none", label_smoothing=self.settings.smoothing)
 
         def mean(losses: Tensor) -> Tensor:
             return losses.sum() / batch.examples

@@ -29,7 +29,7 @@ class Settings:
     encoder: str = flag("sentence-transformers/all-MiniLM-L6-v2", "BERT, RoBERTa or BigBird: a hub name or folder")
     data_dir: str | None = flag(None, "where data is kept (default: $REFER_DATA, else ~/.cache/nanorefer)")
 
-    faithfulness: float = flag(0.8, "weight of the sufficiency and comprehensiveness losses", 0)
+    faithfulness: float = flag(1.0, "weight of the sufficiency and comprehensiveness losses", 0)
     plausibility: float = flag(2.0, "weight of the loss against human highlights", 0)
     k: tuple[int, ...] = flag((50,), "the rationale's size in percent of the words", 1, 100, type=int, nargs="+")
     estimator: str = flag("aimle", "the gradient through top-k", choices=["aimle", "none"])
@@ -52,7 +52,9 @@ class Settings:
     # These have no flag: edit them here, or pass them to `resolve`.
     patience: int = 2  # stop after this many validations in a row with no new best
     layer_decay: float = 0.8  # each layer learns this much slower than the one above it
-    unguided_lr: float = 0.25  # the extractor's share of lr with no highlights: AIMLE's gradient alone is noisy
+    extractor_lr: float = 0.7  # the extractor's share of lr: it overfits sooner than the task model
+    unguided_lr: float = 0.25  # its share with no highlights, since AIMLE's gradient alone is noisy
+    smoothing: float = 0.1  # of the labels, in all three passes: on few rows the task model grows overconfident
     dropout: float = 0.1
     noise: float = 0.5  # scale of AIMLE's Gumbel noise
     target: float = 4.0  # the words in every 20 that AIMLE's step should flip
@@ -77,7 +79,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         "patience": 5,
         "train_size": None,
         "layer_decay": 1.0,
+        "extractor_lr": 1.0,
         "unguided_lr": 1.0,
+        "smoothing": 0.0,
         "faithfulness": 0.5,
         "plausibility": 1.0,
         "balance": 1.0,

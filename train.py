@@ -45,12 +45,13 @@ os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "8192")
 def make_optimizer(model: REFER) -> torch.optim.Optimizer:
     """AdamW as the paper's code has it. Each group's "scale" is its share of the learning rate."""
     settings, depth = model.settings, model.task.encoder.config.layers
+    extractor_lr = settings.extractor_lr if settings.plausibility else settings.unguided_lr
     groups: dict[float, list[nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
         layers_above = depth if "encoder" in name else 0  # the embeddings, or a head
         if layer := re.search(r"layers\.(\d+)", name):
             layers_above = depth - 1 - int(layer[1])
-        share = settings.unguided_lr if name.startswith("extractor") and not settings.plausibility else 1
+        share = extractor_lr if name.startswith("extractor") else 1
         groups.setdefault(share * settings.layer_decay**layers_above, []).append(parameter)
     if settings.device == "cpu":
         # A batch touches few of the vocabulary's rows. Adding those to a standing gradient gives the

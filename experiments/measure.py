@@ -27,7 +27,7 @@ for seed in range(3):
     for estimator in ("aimle", "none"):
         COMMANDS[f"no-highlights/toy-{estimator}-{seed}"] = f"--plausibility 0 --estimator {estimator} --seed {seed}"
     COMMANDS[f"no-highlights/esnli-small-{seed}"] = (
-        f"--dataset esnli-small --plausibility 0 --eval-size 3000 --seed {seed}"
+        f"--dataset esnli-small --plausibility 0 --epochs 2 --eval-size 3000 --seed {seed}"
     )
 
 
