@@ -29,16 +29,16 @@ class Settings:
     encoder: str = flag("sentence-transformers/all-MiniLM-L6-v2", "BERT, RoBERTa or BigBird: a hub name or folder")
     data_dir: str | None = flag(None, "where data is kept (default: $REFER_DATA, else ~/.cache/nanorefer)")
 
-    faithfulness: float = flag(1.0, "weight of the sufficiency and comprehensiveness losses", 0)
+    faithfulness: float = flag(0.8, "weight of the sufficiency and comprehensiveness losses", 0)
     plausibility: float = flag(2.0, "weight of the loss against human highlights", 0)
     k: tuple[int, ...] = flag((50,), "the rationale's size in percent of the words", 1, 100, type=int, nargs="+")
     estimator: str = flag("aimle", "the gradient through top-k", choices=["aimle", "none"])
 
-    epochs: int = flag(5, "passes over the training rows", 1)
+    epochs: int = flag(4, "passes over the training rows", 1)
     max_steps: int | None = flag(None, "train for no more steps than this", 1, type=int)
     batch_size: int = flag(32, "examples a step", 1)
     batch_tokens: int = flag(4096, "tokens in memory at once; a larger step accumulates its gradient", 1)
-    lr: float = flag(3e-4, "peak learning rate", 1e-12)
+    lr: float = flag(4e-4, "peak learning rate", 1e-12)
     train_size: int | None = flag(10_000, "train on a seeded sample of at most this many rows", 1)
     eval_size: int | None = flag(None, "use at most this many validation rows, and test rows", 1, type=int)
     max_length: int | None = flag(
@@ -51,9 +51,8 @@ class Settings:
 
     # These have no flag: edit them here, or pass them to `resolve`.
     patience: int = 2  # stop after this many validations in a row with no new best
-    layer_decay: float = 0.8  # each layer learns this much slower than the one above it
-    extractor_lr: float = 0.7  # the extractor's share of lr: it overfits sooner than the task model
-    unguided_lr: float = 0.25  # its share with no highlights, since AIMLE's gradient alone is noisy
+    layer_decay: float = 0.75  # each layer learns this much slower than the one above it
+    unguided_lr: float = 0.25  # the extractor's share of lr with no highlights, since AIMLE's gradient alone is noisy
     smoothing: float = 0.1  # of the labels, in all three passes: on few rows the task model grows overconfident
     dropout: float = 0.1
     noise: float = 0.5  # scale of AIMLE's Gumbel noise
@@ -79,7 +78,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "patience": 5,
         "train_size": None,
         "layer_decay": 1.0,
-        "extractor_lr": 1.0,
         "unguided_lr": 1.0,
         "smoothing": 0.0,
         "faithfulness": 0.5,

@@ -45,7 +45,7 @@ os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "8192")
 def make_optimizer(model: REFER) -> torch.optim.Optimizer:
     """AdamW as the paper's code has it. Each group's "scale" is its share of the learning rate."""
     settings, depth = model.settings, model.task.encoder.config.layers
-    extractor_lr = settings.extractor_lr if settings.plausibility else settings.unguided_lr
+    extractor_lr = 1 if settings.plausibility else settings.unguided_lr
     groups: dict[float, list[nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
         layers_above = depth if "encoder" in name else 0  # the embeddings, or a head

@@ -79,7 +79,7 @@ def test_the_task_model_is_not_trained_to_fail_on_the_rest(make_run):
 
 def test_our_optimiser_is_plain_adamw(make_run, toy):
     """The standing sparse gradient of the token tables changes no number."""
-    ours, plain = (make_run(layer_decay=1.0, extractor_lr=1.0) for _ in range(2))
+    ours, plain = (make_run(layer_decay=1.0) for _ in range(2))
     optimizer = train.make_optimizer(ours.model)
     adamw = torch.optim.AdamW(plain.model.parameters(), 1e-3, (0.9, 0.98), weight_decay=0)
     for step in range(3):
