@@ -86,7 +86,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 FOR_DATASET: dict[tuple[str, str], dict[str, Any]] = {  # what a data set changes in a preset
-    ("toy", "laptop"): {"epochs": 3},
+    ("toy", "laptop"): {"faithfulness": 1.0, "smoothing": 0.0},  # its labels are certain
     ("movies", "laptop"): {"max_length": 4096, "batch_size": 8, "lr": 2e-4, "epochs": 1},  # few rows, and long
     ("movies", "paper"): {"max_length": 4096},
 }

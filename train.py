@@ -235,7 +235,7 @@ def train(settings: Settings, folder: Path, resume: bool = False) -> dict[str, A
     write_json(folder / runs.METRICS, results)
     (folder / runs.CHECKPOINT).unlink()
 
-    print(f"trained in {training['seconds']:.0f} s, {training['examples_per_second']:.0f} examples a second\n")
+    print(f"trained in {training['seconds']:.0f} s, {training['examples_per_second']:.1f} examples a second\n")
     print(report.table(dataset.title, results["test"], settings.k))
     print(report.examples(test_rows, predictions, run.labels, max(settings.k)))
     return results

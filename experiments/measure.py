@@ -17,7 +17,6 @@ import train
 from record import record
 
 COMMANDS = {
-    "toy": "--dataset toy",
     "esnli-small": "--dataset esnli-small",
     "movies": "--dataset movies",
     "movies-512": "--dataset movies --max-length 512",
