@@ -88,7 +88,7 @@ def test_a_run_from_flags_to_table(flags, capsys, dtype, toy):
 
 
 def test_with_no_highlights_the_estimator_finds_the_planted_words(tmp_path):
-    quick = "--preset laptop --plausibility 0 --eval-size 100 --epochs 2".split()
+    quick = "--preset laptop --plausibility 0 --eval-size 100".split()
     train.main([*quick, "--out", str(tmp_path / "on")])
     # Without an estimator the extractor's gradient is 0 (test_refer.py), so more steps would change nothing.
     train.main([*quick, "--out", str(tmp_path / "off"), "--estimator", "none", "--max-steps", "3"])
