@@ -2,6 +2,7 @@
 
 Both have the same random weights and dtype, and are in training mode with no dropout. Ours also
 computes the gate's gradient. "attention" is one layer's QKV product and its sparse attention.
+In bfloat16 both have their weights cast, because transformers' BigBird fails under autocast on CPU.
 """
 
 import tempfile
@@ -13,15 +14,14 @@ from torch import Tensor, nn
 from transformers import BigBirdConfig, BigBirdModel
 
 from model import Encoder, load_encoder
-from settings import Settings, autocast
+from settings import Settings
 from timing import Job, matrix_floor, peak_bytes, race
 
 LENGTHS = (1024, 4096)
 
 
-def forward_backward(forward: Job, settings: Settings) -> None:
-    with autocast(settings):
-        out: Any = forward()
+def forward_backward(forward: Job) -> None:
+    out: Any = forward()
     hidden = out if isinstance(out, Tensor) else out[0]
     hidden.backward(torch.ones_like(hidden))
 
@@ -29,7 +29,7 @@ def forward_backward(forward: Job, settings: Settings) -> None:
 def forwards(ours: Encoder, theirs: nn.Module, length: int, device: str) -> dict[str, dict[str, Job]]:
     ids = torch.randint(101, ours.config.vocab, (1, length), device=device)
     gate = torch.ones(1, length, device=device, requires_grad=True)
-    x = torch.randn(1, length, ours.config.width, device=device, requires_grad=True)
+    x = torch.randn(1, length, ours.config.width, device=device, dtype=ours.norm.weight.dtype, requires_grad=True)
     pattern = ours.pattern(ours.config, 0, ours.config.blocks(length)).to(device)
 
     # Their attention takes several masks, which the model around it builds: watch one call to get them.
@@ -56,14 +56,14 @@ def bench(settings: Settings) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         theirs.save_pretrained(folder)
         ours = load_encoder(folder)
-    ours.to(settings.device).train()
-    theirs.to(settings.device).train()
+    ours.to(settings.device, getattr(torch, settings.dtype)).train()
+    theirs.to(settings.device, getattr(torch, settings.dtype)).train()
 
     print("forward and backward, BigBird-base: transformers against ours")
     figures = {}
     for length in LENGTHS:
         for part, pair in forwards(ours, theirs, length, settings.device).items():
-            jobs = {name: partial(forward_backward, forward, settings) for name, forward in pair.items()}
+            jobs = {name: partial(forward_backward, forward) for name, forward in pair.items()}
             time = race(jobs, settings)  # this also leaves the weights' gradients in place, so they are not counted
             memory = {name: peak_bytes(job) / 2**20 for name, job in jobs.items()}
             floor = matrix_floor(jobs["ours"], settings)
