@@ -91,7 +91,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, p: float) -> Tensor:
 #            :  G       . . .       G     Each row but the two global ones reads 8 blocks, however long
 #            9  G G G G G G G G G G     the input is. So the cost grows with T, not with T squared.
 
-CHUNK = 2**21  # logits that a CPU computes at a time: few enough to stay in its cache
+CHUNK = 2**20  # logits that a CPU computes at a time: few enough to stay in its cache
 
 
 def block_pattern(random: Tensor) -> Tensor:
@@ -222,6 +222,12 @@ class Encoder(nn.Module):
             hidden = self.run_layers(*fitted, blocks, p, first_only)[:, : out.shape[1]]
             out[rows, : hidden.shape[1]] = hidden
         return out
+
+    def prepare_to_train(self) -> None:
+        """A batch touches few of the vocabulary's rows. On CPU, adding those to a standing gradient gives
+        the same numbers as building a whole new table in every pass, and is faster."""
+        if self.tokens.weight.is_cpu:
+            self.tokens.sparse, self.tokens.weight.grad = True, torch.zeros_like(self.tokens.weight)
 
     def run_layers(self, x: Tensor, bias: Tensor, blocks: int, p: float, first_only: bool) -> Tensor:
         for i, layer in enumerate(self.layers):

@@ -53,11 +53,8 @@ def make_optimizer(model: REFER) -> torch.optim.Optimizer:
             layers_above = depth - 1 - int(layer[1])
         share = extractor_lr if name.startswith("extractor") else 1
         groups.setdefault(share * settings.layer_decay**layers_above, []).append(parameter)
-    if settings.device == "cpu":
-        # A batch touches few of the vocabulary's rows. Adding those to a standing gradient gives the
-        # same numbers as building a whole new table in every pass.
-        for table in (model.task.encoder.tokens, model.extractor.encoder.tokens):
-            table.sparse, table.weight.grad = True, torch.zeros_like(table.weight)
+    model.task.encoder.prepare_to_train()
+    model.extractor.encoder.prepare_to_train()
     scaled = [{"params": parameters, "scale": scale} for scale, parameters in groups.items()]
     return torch.optim.AdamW(scaled, betas=(0.9, 0.98), weight_decay=0, fused=True)
 

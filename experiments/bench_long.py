@@ -57,6 +57,7 @@ def bench(settings: Settings) -> dict[str, Any]:
         theirs.save_pretrained(folder)
         ours = load_encoder(folder)
     ours.to(settings.device, getattr(torch, settings.dtype)).train()
+    ours.prepare_to_train()
     theirs.to(settings.device, getattr(torch, settings.dtype)).train()
 
     print("forward and backward, BigBird-base: transformers against ours")
