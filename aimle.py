@@ -41,6 +41,7 @@ class AIMLE(nn.Module):
         need a beta below its own step, and beta would rest at 0. The AIMLE paper's rule is row=inf.
     beta, beta_step: the step's first size, relative to the scores, and its change per backward pass.
     central: difference both ways (less biased), or one way as in the REFER paper.
+    centre: measure the scores from their row's mean, or from 0 as in the AIMLE paper.
     """
 
     beta: Tensor
@@ -54,9 +55,11 @@ class AIMLE(nn.Module):
         beta: float = 0.5,
         beta_step: float = 0.02,
         central: bool = True,
+        centre: bool = True,
     ) -> None:
         super().__init__()
-        self.noise, self.target, self.row, self.beta_step, self.central = noise, target, row, beta_step, central
+        self.noise, self.target, self.row, self.beta_step = noise, target, row, beta_step
+        self.central, self.centre = central, centre
         self.register_buffer("beta", torch.tensor(float(beta)))
         self.register_buffer("flips", torch.tensor(1.0))  # running mean of non-zero entries a row
 
@@ -66,15 +69,17 @@ class AIMLE(nn.Module):
             return top_k_percent(scores, candidates, percent)
         return _Select.apply(scores.float(), candidates, percent, self)
 
+    def step(self, scores: Tensor, candidates: Tensor, g: Tensor) -> Tensor:
+        """lambda: it makes the nudge beta times as large as the scores, whatever the scale of the loss."""
+        scores, g_norm = scores.masked_fill(~candidates, 0), g.norm()
+        if self.centre:  # top-k is blind to a row's mean, so the mean drifts freely and would drag lambda along
+            scores = scores - candidates * scores.sum(-1, keepdim=True) / candidates.sum(-1, keepdim=True).clamp(min=1)
+        return torch.where(g_norm > 0, self.beta * scores.norm() / g_norm, 0)
+
     def gradient(self, scores: Tensor, noisy: Tensor, candidates: Tensor, percent: float | Tensor, g: Tensor) -> Tensor:
         """Estimate dL/ds from g = dL/dr, and adapt beta. All tensors are (B, W)."""
         g = g.masked_fill(~candidates, 0)
-        g_norm = g.norm()
-        # lambda makes the nudge beta times as large as the scores, whatever the scale of the loss. We centre
-        # them first: top-k is blind to a row's mean, so the mean drifts freely and would drag lambda along.
-        scores = scores.masked_fill(~candidates, 0)
-        centred = scores - candidates * scores.sum(-1, keepdim=True) / candidates.sum(-1, keepdim=True).clamp(min=1)
-        step = torch.where(g_norm > 0, self.beta * centred.norm() / g_norm, 0)
+        step = self.step(scores, candidates, g)
         better = top_k_percent(noisy - step * g, candidates, percent)
         worse = top_k_percent(noisy + step * g if self.central else noisy, candidates, percent)
         change = worse - better  # descent raises the scores that only the better choice holds
@@ -98,3 +103,30 @@ class _Select(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor, None, None, None]:
         return ctx.aimle.gradient(*ctx.saved_tensors, ctx.percent, g), None, None, None
+
+
+# The simpler estimators, which show what AIMLE buys ---------------------------------------------
+
+
+class IMLE(AIMLE):
+    """The same difference with a fixed lambda (Niepert et al. 2021), which has to suit the scale of the loss."""
+
+    fixed_step = 1000.0
+
+    def step(self, scores: Tensor, candidates: Tensor, g: Tensor) -> Tensor:
+        return g.new_full((), self.fixed_step)
+
+
+class StraightThrough(AIMLE):
+    """As if top-k were the identity: dL/ds = dL/dr."""
+
+    def gradient(self, scores: Tensor, noisy: Tensor, candidates: Tensor, percent: float | Tensor, g: Tensor) -> Tensor:
+        return g.masked_fill(~candidates, 0)
+
+
+class NoGradient(AIMLE):
+    def forward(self, scores: Tensor, candidates: Tensor, percent: float | Tensor) -> Tensor:
+        return super().forward(scores.detach(), candidates, percent)
+
+
+ESTIMATORS = {"aimle": AIMLE, "imle": IMLE, "ste": StraightThrough, "none": NoGradient}

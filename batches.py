@@ -1,20 +1,41 @@
 """Examples to tensors: tokenize, truncate, group by length, pad.
 
-Shapes: B examples, T tokens (word pieces and special tokens), W words.
+Shapes: B examples, T tokens (word pieces and special tokens), W words, S sequences. S is B, except in
+multiple choice, where an example is one sequence for each choice and they share the question's words.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from data import Example
-from tokenizer import Tokenizer
+from files import UserError
+from formats import Example, describe_shape, shape
+from tokenizer import FIRST, SECOND, Tokenizer
 
 POOL = 50  # batches sorted by length together: enough to leave little padding, few enough to stay shuffled
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What a run reads, and what it answers."""
+
+    tokenizer: Tokenizer
+    labels: tuple[str, ...]
+    texts: int = 2  # an example
+    choices: int = 0
+
+    def check(self, example: Example, source: str) -> None:
+        if (len(example.texts), len(example.choices)) != (self.texts, self.choices):
+            raise UserError(
+                f"{source}: has {shape(example)}, but the run reads {describe_shape(self.texts, self.choices)}"
+            )
+        if self.texts + bool(self.choices) > 2:
+            raise UserError(f"{source}: has {shape(example)}; a run reads two texts, or one with choices or a query")
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,17 +43,23 @@ class Row:
     """An example, tokenized. Its words are numbered straight through its texts."""
 
     example: Example
-    tokens: np.ndarray  # (3, T): each token's id, type and word; a special token's word is -1
+    tokens: np.ndarray  # (3, T): each token's id, type and word, which is -1 for a special token or a choice's
+    widths: tuple[int, ...]  # of the sequences, which lie end to end in `tokens`
     lengths: tuple[int, ...]  # how many words of each text fit
     gold: np.ndarray  # (W,) bool: the human highlight, all False if there is none
     truncated: bool
 
+    @property
+    def size(self) -> int:
+        """In tokens, once padded."""
+        return len(self.widths) * max(self.widths)
+
 
 def encode(example: Example, tokenizer: Tokenizer, max_length: int) -> Row:
     """Tokenize an example. While it is too long, its longest text loses its last word."""
-    markers, text_types = tokenizer.templates[len(example.texts)]
-    room = max_length - sum(map(len, markers))
-    texts = [tokenizer.pieces(text.split()) for text in example.texts]
+    layouts = tokenizer.layouts(example, max_length // 3)
+    room = max(len(example.texts), max_length - max(map(len, layouts)) + len(example.texts))
+    texts = [tokenizer.pieces(text.split()[:max_length]) for text in example.texts]
     highlight = example.highlight or [bytes(len(text)) for text in texts]
     sizes = [sum(map(len, text)) for text in texts]
     truncated = sum(sizes) > room
@@ -42,24 +69,29 @@ def encode(example: Example, tokenizer: Tokenizer, max_length: int) -> Row:
         if len(text) > 1:
             sizes[longest] -= len(text.pop())
         else:  # a text keeps at least the start of its first word
-            sizes[longest] -= 1
-            text[0] = text[0][:-1]
+            sizes[longest] = min(room, sizes[longest] - 1)
+            text[0] = text[0][: sizes[longest]]
 
-    tokens = [(token, token_type, -1) for token, token_type in markers[0]]
-    gold = b""
-    for text, text_type, marks, closing in zip(texts, text_types, highlight, markers[1:], strict=True):
-        tokens += [(piece, text_type, w) for w, pieces in enumerate(text, len(gold)) for piece in pieces]
-        tokens += [(token, token_type, -1) for token, token_type in closing]
-        gold += marks[: len(text)]
-    return Row(example, np.array(tokens, np.int32).T, tuple(map(len, texts)), np.frombuffer(gold, bool), truncated)
+    lengths, tokens, widths = tuple(map(len, texts)), list[tuple[int, int, int]](), list[int]()
+    slots = dict(zip((FIRST, SECOND), zip(texts, accumulate(lengths, initial=0), strict=False), strict=False))
+    for layout in layouts:
+        for token, kind in layout:
+            if token in slots:
+                tokens += [(piece, kind, w) for w, pieces in enumerate(*slots[token]) for piece in pieces]
+            else:
+                tokens.append((token, kind, -1))
+        widths.append(len(tokens) - sum(widths))
+    gold = np.frombuffer(b"".join(marks[:n] for marks, n in zip(highlight, lengths, strict=True)), bool)
+    return Row(example, np.array(tokens, np.int32).T, tuple(widths), lengths, gold, truncated)
 
 
 @dataclass(frozen=True)
 class Batch:
-    ids: Tensor  # (B, T)
-    types: Tensor  # (B, T) segment ids
-    word: Tensor  # (B, T) each token's word; -1 on special tokens and padding
-    mask: Tensor  # (B, T) False on padding
+    rows: Sequence[Row]
+    ids: Tensor  # (S, T)
+    types: Tensor  # (S, T) segment ids
+    word: Tensor  # (S, T) each token's word; -1 on special tokens, choices and padding
+    mask: Tensor  # (S, T) False on padding
     words: Tensor  # (B, W) False on padding
     gold: Tensor  # (B, W) bool: the human highlight
     labels: Tensor  # (B,)
@@ -67,20 +99,33 @@ class Batch:
     examples: int
     rated_words: int  # the words of the rows that have a highlight
     gold_words: int
+    gate: Tensor | None = None  # (S, T), once words have been deleted: see refer.delete
 
     def to_tokens(self, values: Tensor, fill: float) -> Tensor:
-        """(B, W) to (B, T): each piece takes its word's value, and the other tokens `fill`."""
-        return F.pad(values, (1, 0), value=fill).gather(1, self.word + 1)
+        """(B, W) to (S, T): each piece takes its word's value, and the other tokens `fill`."""
+        return F.pad(values, (1, 0), value=fill).gather(1, self.word.reshape(len(values), -1) + 1).view_as(self.word)
 
-    def to_words(self, values: Tensor) -> Tensor:
-        """(B, T) to (B, W): the mean over each word's pieces."""
-        out = values.new_zeros(len(values), 1 + self.words.shape[1])  # column 0 takes what is no word
-        return out.scatter_reduce(1, self.word + 1, values, "mean", include_self=False)[:, 1:]
+    def to_words(self, values: Tensor, reduce: str = "mean") -> Tensor:
+        """(S, T) to (B, W): the mean, or the "sum", over each word's pieces."""
+        B, W = self.words.shape
+        out = values.new_zeros(B, 1 + W)  # column 0 takes what is no word
+        return out.scatter_reduce(1, self.word.reshape(B, -1) + 1, values.reshape(B, -1), reduce, include_self=False)[
+            :, 1:
+        ]
+
+    def take(self, examples: list[int]) -> "Batch":
+        """These examples, which may repeat, as a batch."""
+        B = len(self.rows)
+        by_token = {
+            n: getattr(self, n).unflatten(0, (B, -1))[examples].flatten(0, 1) for n in ("ids", "types", "word", "mask")
+        }
+        by_example = {name: getattr(self, name)[examples] for name in ("words", "gold", "labels")}
+        return replace(self, rows=[self.rows[i] for i in examples], gate=None, **by_token, **by_example)
 
 
 def collate(rows: Sequence[Row], device: str = "cpu", step: Sequence[Row] = ()) -> Batch:
     """Pad rows into a batch. If they are part of a larger training step, `step` is all of its rows."""
-    n_tokens = np.array([row.tokens.shape[1] for row in rows])
+    n_tokens = np.array([width for row in rows for width in row.widths])
     n_words = np.array([len(row.gold) for row in rows])
     mask = np.arange(n_tokens.max()) < n_tokens[:, None]
     words = np.arange(n_words.max()) < n_words[:, None]
@@ -93,6 +138,7 @@ def collate(rows: Sequence[Row], device: str = "cpu", step: Sequence[Row] = ()) 
     arrays = {"ids": ids, "types": types, "word": word, "mask": mask, "words": words, "gold": gold, "labels": labels}
     rated = [row.gold for row in step or rows if row.gold.any()]
     return Batch(
+        rows,
         **{name: torch.from_numpy(array).to(device) for name, array in arrays.items()},
         examples=len(step or rows),
         rated_words=sum(map(len, rated)),
@@ -105,17 +151,17 @@ def within_budget(rows: Sequence[Row], tokens: int) -> Iterator[list[Row]]:
     part: list[Row] = []
     width = 0
     for row in rows:
-        width = max(width, row.tokens.shape[1])
+        width = max(width, row.size)
         if part and (len(part) + 1) * width > tokens:
             yield part
-            part, width = [], row.tokens.shape[1]
+            part, width = [], row.size
         part.append(row)
     yield part
 
 
 def by_length(rows: Sequence[Row], batch_size: int, rng: np.random.Generator) -> list[list[Row]]:
     """An epoch: every row once, in shuffled batches whose rows are of about equal length."""
-    lengths = np.array([row.tokens.shape[1] for row in rows])
+    lengths = np.array([row.size for row in rows])
     pools = np.split(rng.permutation(len(rows)), range(POOL * batch_size, len(rows), POOL * batch_size))
     order = np.concatenate([pool[lengths[pool].argsort(kind="stable")] for pool in pools])
     batches = np.split(order, range(batch_size, len(rows), batch_size))

@@ -1,60 +1,79 @@
-"""The data sets: texts with a label and the words that people highlighted as its reason.
+"""The data sets: texts with a label, the words that people highlighted as its reason, and their explanations.
 
 To add one, write a function from the data folder to a `Dataset`, and list it in `DATASETS`.
-
-e-SNLI: Camburu et al., "e-SNLI: Natural Language Inference with Natural Language Explanations", 2018.
-Movies: Zaidan et al. 2007, by way of DeYoung et al., "ERASER", 2020.
+Users' own files need no code: formats.py reads them. docs/data.md credits each data set.
 """
 
-import json
 import os
 import random
-import sys
-import tarfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from files import UserError, fetch, read_table, reading
+from files import UserError, existing, fetch, notice, reading, unpacked
+from formats import NLI_LABELS, NON_ENTAILMENT, Dataset, Example, label_numbers, read_dataset, read_file, split_files
+from tables import read_table
 
-
-@dataclass(frozen=True, slots=True)
-class Example:
-    texts: tuple[str, ...]  # one text or a pair; their words are those of str.split()
-    label: int  # an index into Dataset.labels
-    highlight: tuple[bytes, ...] | None = None  # for each text, a 0 or 1 for each word
+GITHUB = "https://raw.githubusercontent.com"
+ERASER_URL = "https://www.eraserbenchmark.com/zipped"
 
 
-@dataclass(frozen=True)
-class Dataset:
-    title: str  # what reports call it
-    labels: tuple[str, ...]
-    train: list[Example]
-    val: list[Example]
-    test: list[Example]
-
-
-NLI_LABELS = ("entailment", "neutral", "contradiction")
-
-
-def load_dataset(name: str, data_dir: str | None = None) -> Dataset:
+def load_dataset(name: str, data_dir: str | None = None, seed: int = 0) -> Dataset:
+    """A data set by its name or path. `seed` splits a lone file."""
+    if name not in DATASETS:
+        return read_dataset(users_path(name), seed)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nanorefer"
     return DATASETS[name](Path(data_dir or os.environ.get("REFER_DATA") or cache).expanduser())
 
 
+def load_test(name: str, labels: Sequence[str], data_dir: str | None = None, labelled: bool = True) -> list[Example]:
+    """The test split of a named data set or a folder, or all of a file, with its labels numbered as in `labels`."""
+    if name in DATASETS:
+        dataset = load_dataset("esnli-small" if name == "esnli" else name, data_dir)  # one test file; 190 MB less
+        return relabel(dataset, labels)
+    path = users_path(name)
+    if path.is_dir():
+        files = split_files(path)
+        if not (found := files.get("test") or files.get("val")):
+            raise UserError(f"{path}: has no test.csv, test.tsv or test.jsonl; name the file itself")
+        if "test" not in files:
+            notice(f"{path} has no test file; using {found.name}")
+        path = found
+    return read_file(path, labels, labelled)
+
+
+def relabel(dataset: Dataset, labels: Sequence[str]) -> list[Example]:
+    known = label_numbers(labels)
+    if unknown := [label for label in dataset.labels if label.casefold() not in known]:
+        raise UserError(f"{dataset.title}: label {unknown[0]!r} is none of the run's: {', '.join(labels)[:200]}")
+    return [replace(example, label=known[dataset.labels[example.label].casefold()]) for example in dataset.test]
+
+
+def title(name: str) -> str:
+    return "toy (synthetic)" if name == "toy" else Path(name).name
+
+
+def users_path(name: str) -> Path:
+    if not (path := Path(name).expanduser()).exists():
+        raise UserError(f"{name} is no file or folder, and none of the data sets {', '.join(DATASETS)}")
+    return path
+
+
 def sample(examples: list[Example], size: int | None, seed: int) -> list[Example]:
-    """At most `size` of the examples, drawn by `seed`, in their own order."""
+    """At most `size` of the examples, drawn by `seed`, in their own order. A family is never broken up."""
     if size is None or size >= len(examples):
         return examples
+    if families := sorted({example.family for example in examples} - {""}):
+        chosen = set(random.Random(seed).sample(families, max(1, size * len(families) // len(examples))))
+        return [example for example in examples if example.family in chosen]
     return [examples[i] for i in sorted(random.Random(seed).sample(range(len(examples)), size))]
 
 
 # e-SNLI ----------------------------------------------------------------------------------------
 
-ESNLI_URL = "https://raw.githubusercontent.com/OanaMariaCamburu/e-SNLI/7b585a3f077fdea899780eb0473940522ae44a2e/dataset"
+ESNLI_URL = f"{GITHUB}/OanaMariaCamburu/e-SNLI/7b585a3f077fdea899780eb0473940522ae44a2e/dataset"
 ESNLI_SHA256 = {
     "esnli_train_1.csv": "7311c7bc16ad9f6a9adcd116a62ef991e1803dc0d71e253ce66b975c2aba8ee5",
     "esnli_train_2.csv": "c8827fa2ba1ef5891f077d6fafbfc2fdb6cab1271968b74257e08d3b2b3cbacc",
@@ -67,18 +86,18 @@ def esnli(data_dir: Path) -> Dataset:
     """The official splits."""
     advice = ", or use --dataset esnli-small, which needs only the dev and test files (15 MB)"
     paths = [fetch_esnli(data_dir, name, advice) for name in ESNLI_SHA256]
-    train_1, train_2, dev, test = map(read_esnli, paths)
+    train_1, train_2, dev, test = (read_file(path, NLI_LABELS) for path in paths)
     return Dataset("esnli", NLI_LABELS, train_1 + train_2, dev, test)
 
 
 def esnli_small(data_dir: Path) -> Dataset:
     """The official dev file, split about 90/10 into train and validation, and the official test file."""
-    dev, test = (read_esnli(fetch_esnli(data_dir, name)) for name in ("esnli_dev.csv", "esnli_test.csv"))
+    dev, test = (read_file(fetch_esnli(data_dir, f"esnli_{name}.csv"), NLI_LABELS) for name in ("dev", "test"))
     train: list[Example] = []
     val: list[Example] = []
     for example in dev:
         # By premise, since each recurs in about three rows; by hash, so that the split never varies.
-        (val if zlib.crc32(example.texts[0].encode()) % 10 == 0 else train).append(example)
+        (val if zlib.crc32(" ".join(example.texts[0].split()).encode()) % 10 == 0 else train).append(example)
     return Dataset("esnli-small", NLI_LABELS, train, val, test)
 
 
@@ -86,81 +105,85 @@ def fetch_esnli(data_dir: Path, name: str, advice: str = "") -> Path:
     return fetch(f"{ESNLI_URL}/{name}", data_dir / "esnli" / name, ESNLI_SHA256[name], advice)
 
 
-def read_esnli(path: Path) -> list[Example]:
-    """Read a file in e-SNLI's columns. The highlight is the union over its annotators."""
-    examples, skipped, bare = [], 0, 0
-    columns = ("gold_label", "sentence1", "sentence2", "sentence1_marked_1", "sentence2_marked_1")
-    for line, row in read_table(path, columns):
-        label = row["gold_label"].strip().lower()
-        texts = (" ".join(row["sentence1"].split()), " ".join(row["sentence2"].split()))
-        if label in ("", "-") or not all(texts):  # "-": SNLI's annotators did not agree
-            skipped += 1
-            continue
-        if label not in NLI_LABELS:
-            raise UserError(f"{path}, line {line}: label {label[:40]!r} is none of {', '.join(NLI_LABELS)}")
-        # The *_Highlighted_* columns miscount double spaces, so only the marked texts are read.
-        marks = [
-            parse_marks(text, [row[key] for a in "123" if row.get(key := f"sentence{s}_marked_{a}")])
-            for s, text in enumerate(texts, 1)
-        ]
-        highlight = tuple(m for m in marks if m is not None)
-        usable = len(highlight) == len(texts) and any(map(any, highlight))
-        bare += not usable
-        examples.append(Example(texts, NLI_LABELS.index(label), highlight if usable else None))
-    if not examples:
-        raise UserError(f"{path}: no row has a label and two sentences")
-    if skipped or bare:
-        print(
-            f"{path}: skipped {skipped:,} rows with no label or sentence; kept {bare:,} with no usable highlight",
-            file=sys.stderr,
-        )
-    return examples
+# ERASER's film reviews and CoS-E ---------------------------------------------------------------
 
-
-def parse_marks(text: str, marked_copies: Sequence[str]) -> bytes | None:
-    """Which words of `text` any copy writes as *word*; None if the copies all hold other words."""
-    words = text.split()
-    copies = [copy for copy in map(str.split, marked_copies) if len(copy) == len(words)]
-    if not copies:
-        return None if marked_copies else bytes(len(words))
-    return bytes([f"*{word}*" in versions for word, *versions in zip(words, *copies, strict=True)])
-
-
-# Movie reviews ---------------------------------------------------------------------------------
-
-MOVIES_URL = "https://www.eraserbenchmark.com/zipped/movies.tar.gz"
 MOVIES_SHA256 = "66e18d4e6c9df9e9f5544572b0bfe92a39673f74ecbfc3859b46cedb2f5b2dee"
+COSE_URL = f"{GITHUB}/salesforce/cos-e/master/data/v1.11"
+COSE_SHA256 = {
+    "cose_train_v1.11_processed.jsonl": "4c0ccfd34243cf7af62b441643437769663edcb980b991487f766b97a547e9bd",
+    "cose_dev_v1.11_processed.jsonl": "a8367c94901ba249e48bcec76eaff9e7b91cec0f0e4d94879975d7d1b952bc41",
+}
+SPAM = 10  # an explanation that is given for this many questions explains none
+
+
+def eraser_dataset(folder: Path, member: str, checksum: str | None) -> Dataset:
+    """One of ERASER's data sets: already unpacked in `folder`, or from its archive there."""
+    if existing(folder / "train.jsonl"):
+        return read_dataset(folder, 0)
+    name = f"{folder.name}.tar.gz"
+    with unpacked(fetch(f"{ERASER_URL}/{name}", folder / name, checksum), member) as contents:
+        return read_dataset(contents, 0)
 
 
 def movies(data_dir: Path) -> Dataset:
-    """Whole reviews, with ERASER's splits and highlights. The archive is read in place, never unpacked."""
-    path, labels = fetch(MOVIES_URL, data_dir / "movies" / "movies.tar.gz", MOVIES_SHA256), ("NEG", "POS")
-    with reading(path, "delete it to download it again"), tarfile.open(path) as archive:
-        files = {
-            entry.name: file.read() for entry in archive if entry.isfile() and (file := archive.extractfile(entry))
-        }
-
-    def read_split(name: str) -> Iterator[Example]:
-        with reading(path / name, "delete the archive to download it again"):
-            lines = files[name].splitlines()
-        for number, line in enumerate(lines, 1):
-            if line.strip():
-                with reading(f"{path / name}, line {number}", "delete the archive to download it again"):
-                    row = json.loads(line)
-                    words = files[f"movies/docs/{row['annotation_id']}"].decode().split()
-                    example = eraser_example(row, words, labels)
-                yield example
-
-    return Dataset("movies", labels, *(list(read_split(f"movies/{split}.jsonl")) for split in ("train", "val", "test")))
+    """Whole film reviews."""
+    return eraser_dataset(data_dir / "movies", "movies", MOVIES_SHA256)
 
 
-def eraser_example(row: dict[str, Any], words: list[str], labels: Sequence[str]) -> Example:
-    """A row in ERASER's format, whose evidences are groups of spans over its document's words."""
-    marks = bytearray(len(words))
-    for span in chain.from_iterable(row["evidences"]):
-        for i in range(span["start_token"], span["end_token"]):
-            marks[i] = 1
-    return Example((" ".join(words),), labels.index(row["classification"]), (bytes(marks),) if any(marks) else None)
+def cose(data_dir: Path) -> Dataset:
+    """Five-way multiple choice, on the paper's splits. The free-text explanations come from CoS-E's own files."""
+    dataset, said = eraser_dataset(data_dir / "cose", "data/cose", None), dict[str, str]()
+    for name, checksum in COSE_SHA256.items():
+        path = fetch(f"{COSE_URL}/{name}", data_dir / "cose" / "v1.11" / name, checksum)
+        with reading(path, "delete it to download it again"):
+            said |= {row["id"]: row["explanation"]["open-ended"].strip() for _, row in read_table(path, list, "keys")}
+    counts = Counter(map(str.lower, said.values()))
+    kept = {name: (text,) for name, text in said.items() if text and counts[text.lower()] < SPAM}
+    notice(f"cose: left out {len(said) - len(kept):,} duplicate explanations, each given {SPAM} times or more")
+    splits = (dataset.train, dataset.val, dataset.test)
+    return Dataset(
+        "cose", dataset.labels, *([replace(e, explanations=kept.get(e.ids[0], ())) for e in s] for s in splits)
+    )
+
+
+# Out of distribution: test rows only -----------------------------------------------------------
+
+MNLI_URL = "https://cims.nyu.edu/~sbowman/multinli/multinli_1.0.zip"
+MNLI_SHA256 = "049f507b9e36b1fcb756cfd5aeb3b7a0cfcb84bf023793652987f7e7e0957822"
+HANS_URL = f"{GITHUB}/tommccoy1/hans/master/heuristics_evaluation_set.txt"
+HANS_SHA256 = "c55b62feef9913070e88f38938dc2492018c945ac81f70139346472494124e79"
+CAD_URL = f"{GITHUB}/acmi-lab/counterfactually-augmented-data/6f232a1d2a11462a30ce08fb4825b734ab30828e/NLI"
+CAD_SHA256 = {
+    "original": "07154b31ea7cf1bb0ac33e37bec143b928edbf2c964a73988973e5c0fe039b07",
+    "revised_premise": "808f4689dcfe71da62bc9395260fe45dd6f3771f0d867783dff913cb8d2fe7aa",
+    "revised_hypothesis": "eff28a3c8c4a99150a81b36ad1c4840a9ea91ad0f488e514b1c143d12a4032b5",
+}
+
+
+def mnli(data_dir: Path) -> Dataset:
+    """The matched validation rows, from Hugging Face's file if it is there."""
+    if path := existing(data_dir / "mnli" / "validation_matched.jsonl"):
+        return Dataset("mnli", NLI_LABELS, [], [], read_file(path, NLI_LABELS))
+    archive = fetch(MNLI_URL, data_dir / "mnli" / "multinli_1.0.zip", MNLI_SHA256)
+    with unpacked(archive, "multinli_1.0/multinli_1.0_dev_matched.jsonl") as path:
+        return Dataset("mnli", NLI_LABELS, [], [], read_file(path, NLI_LABELS))
+
+
+def hans(data_dir: Path) -> Dataset:
+    """Pairs on which three shallow heuristics for entailment hold, or fail."""
+    folder, labels = data_dir / "hans", ("entailment", NON_ENTAILMENT)
+    path = existing(folder / "hans_evaluation_set.tsv") or fetch(HANS_URL, folder / Path(HANS_URL).name, HANS_SHA256)
+    return Dataset("hans", labels, [], [], read_file(path, labels))
+
+
+def cad(data_dir: Path) -> Dataset:
+    """400 SNLI pairs, each with two edits of its premise and two of its hypothesis that change the label."""
+    test = []
+    for part, checksum in CAD_SHA256.items():
+        path = fetch(f"{CAD_URL}/{part}/test.tsv", data_dir / "cad" / part / "test.tsv", checksum)
+        each = 1 if part == "original" else 2
+        test += [replace(e, subset=part, family=str(i // each)) for i, e in enumerate(read_file(path, NLI_LABELS))]
+    return Dataset("cad", NLI_LABELS, [], [], test)
 
 
 # Toy data --------------------------------------------------------------------------------------
@@ -193,14 +216,19 @@ def toy(_: Path) -> Dataset:
         person = rng.choice(PEOPLE)
         texts = (sentence(f"the {rng.choice(LOOKS)} {person}", states[0]), sentence(f"the {person}", states[1]))
         highlight = tuple(bytes(word in states for word in text.split()) for text in texts)
-        examples[texts] = Example(texts, label, highlight)
+        relation = ("is the same as", "says nothing about", "is the opposite of")[label]
+        examples[texts] = Example(texts, label, highlight, explanations=(f"{states[0]} {relation} {states[1]}",))
     rows = list(examples.values())
-    return Dataset("toy (synthetic)", NLI_LABELS, rows[:1280], rows[1280:1380], rows[1380:])
+    return Dataset(title("toy"), NLI_LABELS, rows[:1280], rows[1280:1380], rows[1380:])
 
 
 DATASETS: dict[str, Callable[[Path], Dataset]] = {
     "toy": toy,
     "esnli-small": esnli_small,
     "esnli": esnli,
+    "cose": cose,
     "movies": movies,
+    "mnli": mnli,
+    "hans": hans,
+    "cad": cad,
 }

@@ -1,129 +1,186 @@
-"""Run a model over examples, and score its rationales beside a random ranking's.
+"""Run a model over examples, and score its answers and rationales beside a random ranking's.
 
 Shapes: N examples, C classes, W words of one example.
 """
 
-import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from numpy import ndarray
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
+from torch import Tensor, nn
 from tqdm import tqdm
 
 import metrics
 from aimle import top_k_percent
+from baselines import EXPLAINERS, IG_STEPS, Explainer, completeness_gap, integrated_gradients
 from batches import Batch, Row, collate, within_budget
-from refer import REFER
+from files import UserError
+from formats import NON_ENTAILMENT
+from pte import PtE, Sentence
+from refer import Method, delete
 from settings import autocast
 
-
-def classify(model: REFER, batch: Batch, keep: Tensor | None = None) -> list[ndarray]:
-    return list(model.task(batch, keep).softmax(-1).cpu().double().numpy())
-
-
-def unpad(batch: Batch, values: Tensor) -> list[ndarray]:
-    return [row[real] for row, real in zip(values.cpu().numpy(), batch.words.cpu().numpy(), strict=True)]
-
-
-def random_scores(row: Row) -> Tensor:
-    """Standard normal, and seeded by the text: the control is the same in any batch, order or run."""
-    seed = zlib.crc32("\n".join(row.example.texts).encode())
-    return torch.from_numpy(np.random.default_rng(seed).standard_normal(len(row.gold), np.float32))
-
-
-class Ranking:
-    """A score for each word, and what the task model makes of the top k%. Each list has an array an example."""
-
-    def __init__(self) -> None:
-        self.scores: list[ndarray] = []  # (W,)
-        self.selected: dict[int, list[ndarray]] = {}  # by k: (W,) bool
-        self.on_rationale: dict[int, list[ndarray]] = {}  # by k: (C,) probabilities
-        self.on_rest: dict[int, list[ndarray]] = {}
-
-    def add(self, model: REFER, batch: Batch, scores: Tensor, ks: Sequence[int]) -> None:
-        self.scores += unpad(batch, scores)
-        previous = None
-        for k in ks:
-            r = top_k_percent(scores, batch.words, k)
-            if previous is None or not r.equal(previous):  # in a short text, 1% and 5% are the same word
-                on_rationale, on_rest, previous = classify(model, batch, r), classify(model, batch, 1 - r), r
-            self.selected.setdefault(k, []).extend(unpad(batch, r.bool()))
-            self.on_rationale.setdefault(k, []).extend(on_rationale)
-            self.on_rest.setdefault(k, []).extend(on_rest)
-
-    def lists(self) -> list[list[ndarray]]:
-        return [self.scores, *self.selected.values(), *self.on_rationale.values(), *self.on_rest.values()]
+OWN = "own"  # the ranking that a method makes itself
 
 
 @dataclass
-class Predictions:
-    probabilities: ndarray  # (N, C), on the whole input
-    extractor: Ranking
-    random: Ranking
+class Ranking:
+    """A score for each of an example's words, and what the model makes of the top k%."""
+
+    scores: ndarray  # (W,)
+    selected: dict[int, ndarray] = field(default_factory=dict)  # by k: (W,) bool
+    cut: dict[int, ndarray] = field(default_factory=dict)  # by k: (3, C) probabilities on x, on r, and on x \ r
+    gap: tuple[float, float] | None = None  # of integrated gradients: see `completeness_gap`
+
+
+@dataclass
+class Prediction:
+    row: Row
+    probabilities: ndarray  # (C,)
+    rankings: dict[str, Ranking]  # by explainer; the first is the one reported
+    sentence: Sentence | None
+
+
+def pick_explainers(model: Method, name: str | None = None, steps: int = IG_STEPS) -> dict[str, Explainer]:
+    """The explainer of that name, or else the method's own, if it has one."""
+    if name in ("ig", "gxi") and not isinstance(model.task, nn.Module):
+        raise UserError(f"--explainer {name} needs a gradient, and none passes through a sentence; try loo")
+    if name == "ig":
+        return {name: lambda model, batch: integrated_gradients(model, batch, steps)}
+    if name:
+        return {name: EXPLAINERS[name]}
+    return {} if isinstance(model, PtE) else {OWN: lambda model, batch: model.scores(batch)}
+
+
+def probabilities(logits: Tensor) -> ndarray:
+    return logits.float().softmax(-1).cpu().double().numpy()
+
+
+def predict_batch(
+    model: Method, batch: Batch, explainers: Mapping[str, Explainer], cuts: Sequence[int]
+) -> list[Prediction]:
+    seen, known = batch, {}
+    if model.reads_rationale:  # then that is all of x that there is to classify, or to explain after the fact
+        known[OWN] = model.scores(batch)
+        seen = delete(batch, top_k_percent(known[OWN], batch.words, max(model.settings.k)))
+    logits, sentences = model.answer(batch) if isinstance(model, PtE) else (model.task(seen), [None] * len(batch.rows))
+    whole, lengths = probabilities(logits), [len(row.gold) for row in batch.rows]
+    predictions = [Prediction(row, p, {}, said) for row, p, said in zip(batch.rows, whole, sentences, strict=True)]
+
+    def cut(r: Tensor, own: bool) -> ndarray:  # (B, 3, C)
+        if own and model.reads_rationale:  # at this k it would read r and no more, so without r nothing is left
+            on_r = probabilities(model.task(batch, r))
+            return np.stack([on_r, on_r, probabilities(model.task(batch, 0 * r))], 1)
+        return np.stack([whole, probabilities(model.task(seen, r)), probabilities(model.task(seen, 1 - r))], 1)
+
+    for name, explainer in explainers.items():
+        scores = known[name] if name in known else explainer(model, seen)
+        rankings = [Ranking(values[:n]) for values, n in zip(scores.cpu().numpy(), lengths, strict=True)]
+        if name == "ig":
+            for ranking, gap in zip(
+                rankings, torch.stack(completeness_gap(model, seen, scores), 1).tolist(), strict=True
+            ):
+                ranking.gap = tuple(gap)
+        previous = None
+        for k in sorted({*cuts, *model.settings.k}):
+            r = top_k_percent(scores, batch.words, k)
+            if k in cuts and (previous is None or not r.equal(previous)):  # in a short text, 1% and 5% are one word
+                on_cuts, previous = cut(r, name == OWN), r
+            for i, mask in enumerate(r.bool().cpu().numpy()):
+                rankings[i].selected[k] = mask[: lengths[i]]
+                if k in cuts:
+                    rankings[i].cut[k] = on_cuts[i]
+        for prediction, ranking in zip(predictions, rankings, strict=True):
+            prediction.rankings[name] = ranking
+    return predictions
 
 
 @torch.no_grad()
-def predict(model: REFER, rows: Sequence[Row], ks: Sequence[int]) -> Predictions:
-    """Classify each row whole, then cut at each k by the extractor's ranking and by a random one."""
-    settings = model.eval().settings
-    order = np.argsort([row.tokens.shape[1] for row in rows], kind="stable")
-    parts = list(within_budget([rows[i] for i in order], settings.batch_tokens))
-    whole: list[ndarray] = []
-    extractor, random = Ranking(), Ranking()
-    with autocast(settings):
-        for part in tqdm(parts, "evaluating", unit="batch", leave=False, disable=None):
-            batch = collate(part, settings.device)
-            noise = pad_sequence([random_scores(row) for row in part], batch_first=True)
-            whole += classify(model, batch)
-            extractor.add(model, batch, model.extractor(batch), ks)
-            random.add(model, batch, noise.to(settings.device), ks)
-
-    place = order.argsort()  # where each row went when sorted by length
-    for values in (whole, *extractor.lists(), *random.lists()):
-        values[:] = [values[i] for i in place]
-    return Predictions(np.array(whole), extractor, random)
+def predict(
+    model: Method, rows: Sequence[Row], explainers: Mapping[str, Explainer], cuts: Sequence[int] = (), bar: Any = None
+) -> list[Prediction]:
+    """Classify and explain each row, and classify it again cut at each k in `cuts`. `bar` counts the rows."""
+    settings, predictions = model.eval().settings, []
+    order = np.argsort([row.size for row in rows], kind="stable")
+    with (
+        autocast(settings),
+        tqdm(None, "evaluating", len(rows), False, disable=True if bar is not None else None) as own,
+    ):
+        for part in within_budget([rows[i] for i in order], settings.batch_tokens):
+            predictions += predict_batch(model, collate(part, settings.device), explainers, cuts)
+            (own if bar is None else bar).update(len(part))
+    return [predictions[i] for i in order.argsort()]
 
 
-def score(rows: Sequence[Row], predictions: Predictions, run_ks: Sequence[int]) -> dict[str, Any]:
+def test(model: Method, rows: Sequence[Row], explainers: Mapping[str, Explainer]) -> list[Prediction]:
+    """The predictions behind every figure: at every k, and with the random control."""
+    control = {"random": EXPLAINERS["random"]} if explainers else {}
+    return predict(model, rows, {**explainers, **control}, sorted({*metrics.AOPC_KS, *model.settings.k}))
+
+
+# Figures ---------------------------------------------------------------------------------------
+
+
+def answers(gold: ndarray, whole: ndarray) -> ndarray:
+    """The predicted labels. Where gold has "non-entailment", numbered C, the argmax is folded to match."""
+    predicted, C = whole.argmax(1), whole.shape[1]
+    return np.where((gold == C).any() & np.isin(gold, (0, C)) & (predicted > 0), C, predicted)
+
+
+def score(model: Method, predictions: Sequence[Prediction]) -> dict[str, Any]:
     """Every figure that the predictions allow, as metrics.json has them under "test"."""
-    whole = predictions.probabilities
-    labels = np.array([row.example.label for row in rows])
-    return {
-        "rows": len(rows),
-        "accuracy": metrics.accuracy(whole.argmax(1), labels),
-        "macro_f1": metrics.macro_f1(whole.argmax(1), labels),
-        **score_ranking(rows, whole, predictions.extractor, run_ks),
-        "random": score_ranking(rows, whole, predictions.random, run_ks),
-    }
+    examples, ks = [p.row.example for p in predictions], model.settings.k
+    gold = np.array([example.label for example in examples])
+    predicted = answers(gold, np.array([p.probabilities for p in predictions]))
+    right = predicted == gold
+    figures: dict[str, Any] = {"rows": len(gold), "accuracy": metrics.accuracy(predicted, gold)}
+    figures |= {"macro_f1": metrics.macro_f1(predicted, gold)} | score_explanations(predictions, ks)
+    for name, chosen in (("right", right), ("wrong", ~right)):
+        if part := [p for p, keep in zip(predictions, chosen, strict=True) if keep]:
+            figures[name] = {"rows": len(part)} | score_explanations(part, ks)
+
+    subsets, names = np.array([example.subset for example in examples]), (*model.schema.labels, NON_ENTAILMENT)
+    for subset in sorted(set(subsets.tolist()) - {""}):
+        here = subsets == subset
+        by_label = {names[i]: float(right[here & (gold == i)].mean()) for i in np.unique(gold[here])}
+        figures.setdefault("by_subset", {})[subset] = {"accuracy": float(right[here].mean()), "by_label": by_label}
+    if examples[0].family:
+        figures["consistency"] = metrics.consistency(right, [example.family for example in examples])
+    return figures
 
 
-def score_ranking(rows: Sequence[Row], whole: ndarray, ranking: Ranking, run_ks: Sequence[int]) -> dict[str, Any]:
-    by_k = {
-        k: {
-            "comp": metrics.comprehensiveness(whole, np.array(ranking.on_rest[k])),
-            "suff": metrics.sufficiency(whole, np.array(ranking.on_rationale[k])),
-        }
-        for k in sorted(ranking.selected)
-    }
+def score_explanations(predictions: Sequence[Prediction], ks: Sequence[int]) -> dict[str, Any]:
+    figures = score_sentences(predictions) if predictions[0].sentence else {}
+    rows, names = [p.row for p in predictions], list(predictions[0].rankings)
+    by_name = {name: score_ranking(rows, [p.rankings[name] for p in predictions], ks) for name in names}
+    return figures | (by_name[names[0]] if names else {}) | {name: by_name[name] for name in names if name == "random"}
+
+
+def score_ranking(rows: Sequence[Row], rankings: Sequence[Ranking], run_ks: Sequence[int]) -> dict[str, Any]:
+    by_k: dict[int, dict[str, float]] = {k: {} for k in rankings[0].selected}
+    for k in rankings[0].cut:
+        whole, rationale, rest = np.stack([ranking.cut[k] for ranking in rankings], 1)
+        by_k[k] = {"comp": metrics.comprehensiveness(whole, rest), "suff": metrics.sufficiency(whole, rationale)}
     ours, paper = {}, {}
     for name in ("comp", "suff"):
-        if set(metrics.AOPC_KS) <= set(by_k):
+        if set(metrics.AOPC_KS) <= set(rankings[0].cut):
             ours[name] = metrics.aopc([by_k[k][name] for k in metrics.AOPC_KS])
-        if metrics.PAPER_K in by_k:
+        if metrics.PAPER_K in rankings[0].cut:
             paper[name] = metrics.paper_aopc([by_k[metrics.PAPER_K][name]])
+    if gaps := [ranking.gap for ranking in rankings if ranking.gap]:
+        ours["completeness_gap"] = metrics.ratio(*np.abs(gaps).sum(0))
 
     marked = [i for i, row in enumerate(rows) if row.gold.any()]  # the others have nothing to agree with
     if marked:
-        gold, scores = [rows[i].gold for i in marked], [ranking.scores[i] for i in marked]
+        gold, scores = [rows[i].gold for i in marked], [rankings[i].scores for i in marked]
         gold_spans = [metrics.spans(rows[i].gold, rows[i].lengths) for i in marked]
         for k, figures in by_k.items():
-            selected = [ranking.selected[k][i] for i in marked]
-            selected_spans = [metrics.spans(ranking.selected[k][i], rows[i].lengths) for i in marked]
+            selected = [rankings[i].selected[k] for i in marked]
+            selected_spans = [metrics.spans(rankings[i].selected[k], rows[i].lengths) for i in marked]
             figures["token_f1"] = metrics.token_f1(selected, gold)
             figures["token_f1_micro"] = metrics.token_f1_micro(selected, gold)
             figures["iou_f1"] = metrics.iou_f1(selected_spans, gold_spans)
@@ -132,9 +189,26 @@ def score_ranking(rows: Sequence[Row], whole: ndarray, ranking: Ranking, run_ks:
         ours["auprc"] = metrics.auprc(scores, gold)
 
         # Each piece takes its word's value. A special token's word is -1, so it takes the appended one.
-        words = [rows[i].tokens[2] for i in marked]
+        words = [rows[i].tokens[2, : rows[i].widths[0]] for i in marked]
         token_scores = [np.append(s, -np.inf)[w] for s, w in zip(scores, words, strict=True)]
         token_gold = [np.append(g, False)[w] for g, w in zip(gold, words, strict=True)]
         paper["token_f1"] = metrics.paper_token_f1(token_scores, token_gold)
         paper["auprc"] = metrics.auprc(token_scores, token_gold)
     return ours | {"by_k": {str(k): figures for k, figures in by_k.items()}, "paper": paper}
+
+
+def score_sentences(predictions: Sequence[Prediction]) -> dict[str, float]:
+    said = [(p.sentence, p.row.example, int(p.probabilities.argmax())) for p in predictions if p.sentence]
+    figures = {
+        "copy_rate": metrics.copy_rate([s.text for s, _, _ in said], [e.texts[-1] for _, e, _ in said]),
+        "label_recovery": float(np.mean([s.recovered == label for s, _, label in said])),
+    }
+    if explained := [(s, e) for s, e, _ in said if e.explanations]:
+        loss = metrics.ratio(sum(s.gold_loss for s, _ in explained), sum(s.gold_tokens for s, _ in explained))
+        references = [e.explanations[:2] for _, e in explained]  # the third person is kept to compare with
+        figures["perplexity"] = math.exp(min(loss, 700))
+        figures["bleu"] = metrics.bleu([s.text for s, _ in explained], references)
+        figures["bleu_copy"] = metrics.bleu([e.texts[-1] for _, e in explained], references)
+        if three := [e.explanations for _, e in explained if len(e.explanations) > 2]:
+            figures["bleu_human"] = metrics.bleu([texts[2] for texts in three], [texts[:2] for texts in three])
+    return figures

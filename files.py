@@ -1,15 +1,18 @@
-"""Plumbing: the error that users see, writes that a crash cannot cut short, downloads, and CSV files."""
+"""Plumbing: what users see when things go wrong, writes that a crash cannot cut short, and downloads."""
 
-import csv
 import gzip
 import hashlib
 import http.client
 import json
 import os
+import re
 import shutil
 import sys
+import tarfile
+import tempfile
 import urllib.request
-from collections.abc import Callable, Iterator, Sequence
+import zipfile
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -19,6 +22,35 @@ from tqdm import tqdm
 
 class UserError(Exception):
     """Something the user can put right. Commands print it as one line, with no traceback."""
+
+
+def printable(text: str) -> str:
+    """Users' text with its control characters spelt out, so that it cannot steer a terminal."""
+    return re.sub("[\0-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], text)
+
+
+def notice(text: str) -> None:
+    print(printable(text), file=sys.stderr)
+
+
+@contextmanager
+def command(interrupted: str = "interrupted") -> Iterator[None]:
+    """Around a command: whatever the user can put right ends it with one line."""
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that lacks a character
+    try:
+        yield
+        sys.stdout.flush()
+    except UserError as error:
+        sys.exit(printable(f"error: {error}"))
+    except BrokenPipeError:  # as in `| head`. Python would flush, and fail, once more on the way out
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except OSError as error:
+        sys.exit(printable(f"error: {error.filename or 'cannot write'}: {cause(error)}"))
+    except KeyboardInterrupt:
+        print(f"\n{interrupted}", file=sys.stderr)
+        sys.exit(130)
 
 
 @contextmanager
@@ -52,9 +84,13 @@ def atomic(path: Path) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_text(path: Path, text: str) -> None:
     with atomic(path) as file:
-        file.write(json.dumps(value, indent=2).encode() + b"\n")
+        file.write(text.encode())
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
 
 
 def sha256(path: Path | str, opener: Callable[..., Any] = open) -> str:
@@ -62,20 +98,24 @@ def sha256(path: Path | str, opener: Callable[..., Any] = open) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def fetch(url: str, path: Path, checksum: str, advice: str = "") -> Path:
-    """The file at `path`, or its gzipped copy beside it. If there is neither, it is downloaded."""
-    for local, opener in ((path, open), (path.with_name(path.name + ".gz"), gzip.open)):
-        if local.exists():
-            with reading(local, "delete it to download it again"):
-                if sha256(local, opener) != checksum:
-                    print(f"{local}: not the publisher's file (another checksum); using it as it is", file=sys.stderr)
-            return local
-    download(url, path, checksum, advice)
-    return path
+def existing(path: Path) -> Path | None:
+    """The file at `path`, or its gzipped copy beside it."""
+    return next((local for local in (path, path.with_name(path.name + ".gz")) if local.exists()), None)
 
 
-def download(url: str, path: Path, checksum: str, advice: str) -> None:
-    """Fetch `url` to `path`, which appears only if its SHA-256 is `checksum`."""
+def fetch(url: str, path: Path, checksum: str | None, advice: str = "") -> Path:
+    """The file at `path`, plain or gzipped. If it is not there, it is downloaded."""
+    if not (local := existing(path)):
+        download(url, path, checksum, advice)
+        return path
+    with reading(local, "delete it to download it again"):
+        if checksum and sha256(local, open if local == path else gzip.open) != checksum:
+            notice(f"{local}: not the publisher's file (another checksum); using it as it is")
+    return local
+
+
+def download(url: str, path: Path, checksum: str | None, advice: str) -> None:
+    """Fetch `url` to `path`, which appears only if it is whole: by its SHA-256 if that is known, else by its length."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with urllib.request.urlopen(url, timeout=30) as response, atomic(path) as file:
@@ -83,42 +123,22 @@ def download(url: str, path: Path, checksum: str, advice: str) -> None:
             with tqdm.wrapattr(response, "read", total=size, desc=path.name) as stream:
                 shutil.copyfileobj(stream, file)
             file.flush()
-            if sha256(file.name) != checksum:
+            if sha256(file.name) != checksum if checksum else file.tell() < (size or 0):
                 raise OSError("wrong checksum: the file was cut short or has changed")
     except (OSError, http.client.HTTPException) as error:
         raise UserError(f"could not download {url} ({cause(error)}); save it as {path}{advice}") from error
 
 
-def read_table(path: Path, columns: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row of a CSV file with its line number, by lower-case column name.
-
-    The header is the first line that holds `columns`, so it also tells the separator.
-    """
-    opener: Callable[..., IO[Any]] = gzip.open if path.suffix == ".gz" else open
-    with (
-        reading(path, "it must be a whole UTF-8 CSV file"),
-        opener(path, "rt", encoding="utf-8-sig", newline="") as file,
-    ):
-        headers = (
-            (number, separator, [name.strip().lower().replace(" ", "_") for name in cells])
-            for number, line in zip(range(1, 101), file, strict=False)
-            for separator in ",;\t|"
-            for cells in csv.reader([line], delimiter=separator, skipinitialspace=True)
-        )
-        start, separator, names = next((h for h in headers if set(columns) <= set(h[2])), (0, "", []))
-        if not names:
-            raise UserError(f"{path}: no header with the columns {', '.join(columns)} in its first 100 lines")
-        if twice := [name for name in columns if names.count(name) > 1]:
-            raise UserError(f"{path}, line {start}: two columns are called {twice[0]}")
-        needed = 1 + max(map(names.index, columns))
-        reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=True)
-        line = start + 1
-        try:
-            for cells in reader:
-                if any(map(str.strip, cells)):
-                    if len(cells) < needed or any(cells[len(names) :]):
-                        raise csv.Error(f"{len(cells)} cells under a header of {len(names)}")
-                    yield line, dict(zip(names, cells, strict=False))
-                line = start + reader.line_num + 1
-        except csv.Error as error:
-            raise UserError(f"{path}, line {line}: {error}; is the file cut short, or a quote left open?") from error
+@contextmanager
+def unpacked(archive: Path, member: str) -> Iterator[Path]:
+    """A zip's one file, or a tar's one folder, in a temporary place that the archive cannot write outside."""
+    with tempfile.TemporaryDirectory() as folder:
+        with reading(archive, "delete it to download it again"):
+            if archive.suffix == ".zip":
+                with zipfile.ZipFile(archive) as zipped:
+                    zipped.extract(member, folder)
+            else:
+                with tarfile.open(archive) as tar:
+                    tar.extractall(folder, filter="data")
+            Path(folder, member).stat()
+        yield Path(folder, member)

@@ -1,11 +1,13 @@
 """Find a public checkpoint, by hub name or folder, and read its files."""
 
 import json
+import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from files import UserError, cause, reading
 
@@ -63,6 +65,26 @@ def read_weights(name: str) -> dict[str, Tensor]:
         if path.suffix == ".safetensors":
             return read_safetensors(path)
         return dict(torch.load(path, map_location="cpu", weights_only=True))
+
+
+def rename(theirs: dict[str, Tensor], table: list[tuple[str, str]], unused: str) -> dict[str, Tensor]:
+    """Apply each pattern and replacement to every name in turn, and drop the names that then match `unused`."""
+    weights = {}
+    for key, tensor in theirs.items():
+        for pattern, replacement in table:
+            key = re.sub(pattern, replacement, key)
+        if not re.match(unused, key):
+            weights[key] = tensor
+    return weights
+
+
+def load_weights(name: str, network: nn.Module, translate: Callable[[dict[str, Tensor]], dict[str, Tensor]]) -> None:
+    """A missing, misshapen or unknown tensor is an error."""
+    try:
+        network.load_state_dict(translate(read_weights(name)), strict=True)
+    except (KeyError, RuntimeError) as error:
+        detail = f"no {error}" if isinstance(error, KeyError) else str(error).splitlines()[-1].strip()[:200]
+        raise UserError(f"{name}: the weights do not fit config.json: {detail}") from error
 
 
 def read_safetensors(path: Path) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""Metrics for the task, for faithfulness and for plausibility. Needs only numpy.
+"""Metrics for the task, for faithfulness, for plausibility and for sentences. Needs only numpy.
 
 Ours follow ERASER (DeYoung et al. 2020) and count words. The functions named `paper_*` follow the
 REFER paper's tables, which count word pieces and special tokens. docs/metrics.md compares them.
@@ -6,6 +6,9 @@ REFER paper's tables, which count word pieces and special tokens. docs/metrics.m
 Shapes: N examples, C classes, W words (or tokens) of one example.
 """
 
+import math
+import re
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -38,6 +41,11 @@ def accuracy(predicted: ndarray, gold: ndarray) -> float:
 def macro_f1(predicted: ndarray, gold: ndarray) -> float:
     """The mean F1 of the classes that either side holds."""
     return float(np.mean([f1(predicted == c, gold == c) for c in np.union1d(predicted, gold)]))
+
+
+def consistency(right: ndarray, families: Sequence[str]) -> float:
+    """The share of families, each an original and its edits, in which every answer is right."""
+    return 1 - len({family for family, ok in zip(families, right, strict=True) if not ok}) / len(set(families))
 
 
 # Faithfulness: does the model rely on the rationale? -------------------------------------------
@@ -119,6 +127,39 @@ def iou_f1(selected: Sequence[list[range]], gold: Sequence[list[range]]) -> floa
         precisions.append(ratio(hits, len(ours)))
         recalls.append(ratio(hits, len(theirs)))
     return harmonic_mean(float(np.mean(precisions)), float(np.mean(recalls)))
+
+
+# Explanations in words --------------------------------------------------------------------------
+
+
+def bleu_tokens(text: str) -> list[str]:
+    """In lower case, with punctuation and the ends of "isn't" and "it's" split off, as in the Penn Treebank."""
+    return re.findall(r"\w+(?=n't)|n't|'\w+|\w+(?:[-/]\w+)*|[^\w\s]", text.lower())
+
+
+def bleu(texts: Sequence[str], references: Sequence[Sequence[str]]) -> float:
+    """Corpus BLEU-4 (Papineni et al. 2002), from 0 to 100, with no smoothing."""
+
+    def grams(tokens: list[str]) -> Counter[tuple[str, ...]]:
+        return Counter(tuple(tokens[i : i + n]) for n in range(1, 5) for i in range(len(tokens) - n + 1))
+
+    hits, totals, wanted = [0] * 4, [0] * 4, 0  # by n
+    for text, versions in zip(texts, references, strict=True):
+        ours, theirs = bleu_tokens(text), [bleu_tokens(version) for version in versions]
+        wanted += min((abs(len(version) - len(ours)), len(version)) for version in theirs)[1]
+        allowed = [grams(version) for version in theirs]
+        for gram, count in grams(ours).items():
+            hits[len(gram) - 1] += min(count, max(counts[gram] for counts in allowed))
+            totals[len(gram) - 1] += count
+    if not all(hits):
+        return 0.0
+    return 100 * math.exp(min(0, 1 - wanted / totals[0]) + float(np.log(np.divide(hits, totals)).mean()))
+
+
+def copy_rate(texts: Sequence[str], sources: Sequence[str]) -> float:
+    """The share of texts that are their source again, but for letter case and punctuation."""
+    words = [[re.findall(r"\w+", text.lower()) for text in pair] for pair in zip(texts, sources, strict=True)]
+    return float(np.mean([a == b for a, b in words]))
 
 
 # Comparing methods -----------------------------------------------------------------------------

@@ -9,7 +9,6 @@ N blocks, R random blocks.
 
 import functools
 import math
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -61,21 +60,23 @@ def dropout(x: Tensor, p: float) -> Tensor:
     return x * long_mask(p, x.dtype, size)[start : start + x.numel()].view(x.shape)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, p: float) -> Tensor:
-    """softmax(q k' / sqrt(d) + bias) v, with dropout p. q, k, v: (B, H, T, d); bias, by key: (B, 1 or H, 1, T)."""
+def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, p: float, scale: float | None = None) -> Tensor:
+    """softmax(q k' / sqrt(d) + bias) v, with dropout p. q, k, v: (B, H, T, d); bias broadcasts to (B, H, T, T)."""
     B, H, queries, d = q.shape
-    # The CPU's fused kernel has neither dropout nor a gradient for the bias, and is slower on short inputs.
-    if q.device.type != "cpu" or (queries > 128 and not p and not bias.requires_grad):
+    # The CPU's fused kernel has neither dropout nor a gradient for the bias, and is slower on short inputs
+    # unless there is a lone query.
+    suits = queries > 128 or (queries == 1 and not torch.is_grad_enabled())
+    if q.device.type != "cpu" or (suits and not p and not bias.requires_grad):
         if bias.requires_grad and not q.requires_grad:
             q = q.detach().requires_grad_()  # CUDA prepares for a backward pass only if q, k or v asks for one
-        return F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype), p)
+        return F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype), p, scale=scale)
 
     tiny = k.shape[2] <= 48  # products this small are faster in float32 than in bf16
     dtype = torch.float32 if tiny and q.dtype == torch.bfloat16 else q.dtype
-    bias = bias.expand(B, H, 1, -1)
+    bias = bias.expand(B, H, -1, -1)
     with torch.autocast("cpu", enabled=False):
         q, k, v, bias = (x.to(dtype, memory_format=torch.contiguous_format).flatten(0, 1) for x in (q, k, v, bias))
-        weights = torch.baddbmm(bias, q, k.mT, alpha=d**-0.5).softmax(-1)  # (B * H, T, T)
+        weights = torch.baddbmm(bias, q, k.mT, alpha=scale or d**-0.5).softmax(-1)  # (B * H, T, T)
         return (dropout(weights, p) @ v).unflatten(0, (B, H))
 
 
@@ -147,7 +148,9 @@ def attend_sparsely(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, pattern: Tens
     keys = pattern.shape[2] * T // (pattern.shape[1] + 2)  # that an inner query sees
     heads = max(1, CHUNK // (B * T * keys)) if q.device.type == "cpu" else H
     chunks = zip(q.split(heads, 1), k.split(heads, 1), v.split(heads, 1), pattern.split(heads), strict=True)
-    return torch.cat([checkpoint(attend_by_blocks, *qkv, bias, part, use_reentrant=False) for *qkv, part in chunks], 1)
+    saving = functools.partial(checkpoint, attend_by_blocks, use_reentrant=False)
+    run: Any = saving if torch.is_grad_enabled() else attend_by_blocks
+    return torch.cat([run(*qkv, bias, part) for *qkv, part in chunks], 1)
 
 
 # The encoder -----------------------------------------------------------------------------------
@@ -193,7 +196,7 @@ class Encoder(nn.Module):
     def forward(
         self, ids: Tensor, types: Tensor, mask: Tensor, gate: Tensor | None = None, first_only: bool = False
     ) -> Tensor:
-        """Token ids (B, T) to hidden states (B, T, D).
+        """Token ids (B, T), or their vectors (B, T, D), to hidden states (B, T, D).
 
         types: (B, T) segment ids. mask: (B, T), False on the padding, which is on the right.
         gate: (B, T), 1 at every token. It changes nothing, but its gradient tells what each token
@@ -203,7 +206,11 @@ class Encoder(nn.Module):
         p = self.dropout if self.training else 0.0
         if self.config.family != "bert":
             types = torch.zeros_like(types)  # RoBERTa and BigBird were pre-trained on type 0 alone
-        x = self.tokens(ids) + self.types(types) + self.positions.weight[: mask.shape[1]]
+        x = (
+            (ids if ids.is_floating_point() else self.tokens(ids))
+            + self.types(types)
+            + self.positions.weight[: mask.shape[1]]
+        )
         x = self.norm(dropout(x, p)) if self.config.family == "big_bird" else dropout(self.norm(x), p)
 
         # A factor on a weight is log(gate) on its logit, and at 1 that has the value and slope of gate - 1.
@@ -290,12 +297,7 @@ def translate_config(name: str, hf: dict[str, Any]) -> EncoderConfig:
 
 
 def translate_weights(theirs: dict[str, Tensor], config: EncoderConfig) -> dict[str, Tensor]:
-    weights = {}
-    for key, tensor in theirs.items():
-        for pattern, replacement in RENAME:
-            key = re.sub(pattern, replacement, key)
-        if not re.match(UNUSED, key):
-            weights[key] = tensor
+    weights = hub.rename(theirs, RENAME, UNUSED)
     for key in [f"layers.{i}.qkv.{kind}" for i in range(config.layers) for kind in ("weight", "bias")]:
         weights[key] = torch.cat([weights.pop(key.replace("qkv", part)) for part in ("query", "key", "value")])
     weights["positions.weight"] = weights["positions.weight"][FIRST_POSITION[config.family] :]
@@ -303,18 +305,14 @@ def translate_weights(theirs: dict[str, Tensor], config: EncoderConfig) -> dict[
 
 
 def load_encoder(name: str, max_length: int = 0) -> Encoder:
-    """Load a checkpoint by hub name or folder. A missing, misshapen or unknown tensor is an error.
+    """Load a checkpoint by hub name or folder.
 
     For a `max_length` past its position table, it is warm-started as BigBird was from RoBERTa:
     the table is repeated, and long inputs get sparse attention.
     """
     config = translate_config(name, hub.read_config(name))
     encoder = Encoder(config)
-    try:
-        encoder.load_state_dict(translate_weights(hub.read_weights(name), config), strict=True)
-    except (KeyError, RuntimeError) as error:
-        detail = f"no {error}" if isinstance(error, KeyError) else str(error).splitlines()[-1].strip()[:200]
-        raise UserError(f"{name}: the weights do not fit config.json: {detail}") from error
+    hub.load_weights(name, encoder, lambda theirs: translate_weights(theirs, config))
     if max_length > config.positions:
         repeated = encoder.positions.weight.detach()[torch.arange(max_length) % config.positions]
         encoder.positions = nn.Embedding.from_pretrained(repeated, freeze=False)

@@ -10,17 +10,20 @@ AIMLE's gradient for top-k (aimle.py). Start reading at `REFER.loss`.
 Ghasemi Madani and Minervini, "REFER: An End-to-end Rationale Extraction Framework for Explanation
 Regularization", 2023. Equation numbers are those of the first author's thesis.
 
-Shapes: B examples, T tokens (word pieces and special tokens), W words, D width, C classes.
+Shapes: B examples, T tokens (word pieces and special tokens), W words, D width, C classes,
+S sequences (B, or in multiple choice B * C).
 """
 
 import copy
+from dataclasses import replace
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from aimle import AIMLE
-from batches import Batch
+from aimle import ESTIMATORS
+from batches import Batch, Schema
 from model import Encoder
 from settings import Settings
 
@@ -43,32 +46,38 @@ class Extractor(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         """A score for each word, (B, W): the mean of its pieces'. People highlight words, not pieces."""
-        hidden = self.encoder(batch.ids, batch.types, batch.mask)  # (B, T, D)
+        hidden = self.encoder(batch.ids, batch.types, batch.mask)  # (S, T, D)
         return batch.to_words(self.head(hidden).squeeze(-1))
 
 
 class TaskModel(nn.Module):
-    def __init__(self, encoder: Encoder, n_labels: int) -> None:
+    def __init__(self, encoder: Encoder, schema: Schema) -> None:
         super().__init__()
-        self.encoder, self.head = encoder, Head(encoder.config.width, n_labels)
+        outputs = 1 if schema.choices > 1 else len(schema.labels)  # multiple choice rates each choice on its own
+        self.encoder, self.head = encoder, Head(encoder.config.width, outputs)
 
     def forward(self, batch: Batch, keep: Tensor | None = None) -> Tensor:
         """Logits (B, C) for the whole input, or for only the words where `keep`, (B, W), is 1."""
-        inputs = (batch.ids, batch.types, batch.mask) if keep is None else delete(batch, keep)
-        return self.head(self.encoder(*inputs, first_only=True)[:, 0])
+        batch = batch if keep is None else delete(batch, keep)
+        hidden = self.encoder(batch.ids, batch.types, batch.mask, batch.gate, first_only=True)  # (S, 1, D)
+        return self.head(hidden).view(len(batch.rows), -1)
+
+    def embed(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """The tokens' vectors, which `forward` takes in place of ids, and the padding token's."""
+        return self.encoder.tokens(ids), self.encoder.tokens.weight[int(self.encoder.config.family == "roberta")]
 
 
-def delete(batch: Batch, keep: Tensor) -> tuple[Tensor, ...]:
+def delete(batch: Batch, keep: Tensor) -> Batch:
     """Drop the words where `keep` is 0 and close up the rest, as if they had never been typed.
 
-    Returns the encoder's ids, types, mask and gate, each (B, T'), T' being the longest row left.
     Masking would cost as much as the whole input, and leave gaps in the positions for the model to
     read. The gate is `keep` itself at the tokens that stay: all 1, but a path for the gradient.
     """
-    gate = batch.to_tokens(keep, fill=1)  # (B, T); special tokens always stay
+    gate = batch.to_tokens(keep, fill=1)  # (S, T); special tokens and choices always stay
     kept = batch.mask & (gate > 0)
-    order = (~kept).argsort(dim=1, stable=True)[:, : int(kept.sum(1).max())]  # (B, T'): kept tokens first
-    return tuple(x.gather(1, order) for x in (batch.ids, batch.types, kept, gate))
+    order = (~kept).argsort(dim=1, stable=True)[:, : int(kept.sum(1).max())]  # (S, T'): kept tokens first
+    ids, types, word, mask, gate = (x.gather(1, order) for x in (batch.ids, batch.types, batch.word, kept, gate))
+    return replace(batch, ids=ids, types=types, word=word.where(mask, -1), mask=mask, gate=gate)
 
 
 def plausibility_loss(scores: Tensor, batch: Batch, balance: float) -> Tensor:
@@ -79,45 +88,67 @@ def plausibility_loss(scores: Tensor, batch: Batch, balance: float) -> Tensor:
     return (bce * rated).sum() / max(1, batch.rated_words)
 
 
-class REFER(nn.Module):
-    def __init__(self, encoder: Encoder, n_labels: int, settings: Settings) -> None:
+def mean(losses: Tensor, batch: Batch) -> Tensor:
+    return losses.sum() / batch.examples
+
+
+class Method(nn.Module):
+    """What the training loop and the metrics ask of REFER, and of every baseline."""
+
+    defaults: ClassVar[dict[str, Any]] = {}  # settings, where they are not the preset's
+    fixed: ClassVar[dict[str, Any]] = {}  # settings that it has no use for, or that define it
+    stages: ClassVar[dict[str, float]] = {"": 1}  # the parts that train in turn, and each one's share of the steps
+    reads_rationale: ClassVar[bool] = False  # whether it predicts from the top k% alone
+    task: Any  # (batch, keep) to logits, as TaskModel
+
+    def __init__(self, network: Any, schema: Schema, settings: Settings) -> None:
         super().__init__()
-        self.settings = settings
-        encoder.dropout = settings.dropout
-        self.task = TaskModel(encoder, n_labels)
-        self.extractor = Extractor(copy.deepcopy(encoder))
-        self.aimle = AIMLE(noise=settings.noise, target=settings.target)
+        self.config, self.schema, self.settings = network.config, schema, settings
+        self.stage = ""  # the part that is being trained
+        network.dropout = settings.dropout
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         """The whole objective, under "loss", and its terms."""
+        raise NotImplementedError
+
+    def scores(self, batch: Batch) -> Tensor:
+        """How much each word matters, (B, W)."""
+        raise NotImplementedError
+
+    def ce(self, logits: Tensor, batch: Batch) -> Tensor:  # (B, C) to (B,)
+        return F.cross_entropy(logits, batch.labels, reduction="none", label_smoothing=self.settings.smoothing)
+
+
+class REFER(Method):
+    def __init__(self, encoder: Encoder, schema: Schema, settings: Settings) -> None:
+        super().__init__(encoder, schema, settings)
+        self.task = TaskModel(encoder, schema)
+        self.extractor = Extractor(copy.deepcopy(encoder))
+        self.aimle = ESTIMATORS[settings.estimator](noise=settings.noise, target=settings.target)
+
+    def scores(self, batch: Batch) -> Tensor:
+        return self.extractor(batch)
+
+    def loss(self, batch: Batch) -> dict[str, Tensor]:
         a_f, a_p, ks = self.settings.faithfulness, self.settings.plausibility, self.settings.k
-
-        def ce(logits: Tensor) -> Tensor:  # (B, C) to (B,)
-            return F.cross_entropy(logits, batch.labels, reduction="none", label_smoothing=self.settings.smoothing)
-
-        def mean(losses: Tensor) -> Tensor:
-            return losses.sum() / batch.examples
-
-        whole = ce(self.task(batch))
+        whole = self.ce(self.task(batch), batch)  # (B,)
         scores = self.extractor(batch)  # (B, W)
-        task = mean(whole)  # eq. 5.1
+        task = mean(whole, batch)  # eq. 5.1
         suff = comp = plaus = torch.zeros_like(task)
         if a_f:
             for k in ks:
                 r = self.aimle(scores, batch.words, k)  # (B, W) of 0 and 1
-                if self.settings.estimator == "none":
-                    r = r.detach()
                 # Each word gets its gradient from the pass that keeps it.
-                rationale = ce(self.task(batch, r))
-                rest = ce(self.frozen_task(batch, 1 - r))
-                suff = suff + mean(F.relu(rationale - whole + SUFF_MARGIN)) / len(ks)  # eq. 5.2, 5.3
-                comp = comp + mean(F.relu(whole - rest + COMP_MARGIN)) / len(ks)  # eq. 5.4, 5.5
+                rationale = self.ce(self.task(batch, r), batch)
+                rest = self.ce(self.task_on_rest(batch, 1 - r), batch)
+                suff = suff + mean(F.relu(rationale - whole + SUFF_MARGIN), batch) / len(ks)  # eq. 5.2, 5.3
+                comp = comp + mean(F.relu(whole - rest + COMP_MARGIN), batch) / len(ks)  # eq. 5.4, 5.5
         if a_p:
             plaus = plausibility_loss(scores, batch, self.settings.balance)
         loss = task + a_f * (suff + comp) + a_p * plaus
         return {"loss": loss, "task": task, "suff": suff, "comp": comp, "plaus": plaus}
 
-    def frozen_task(self, batch: Batch, keep: Tensor) -> Tensor:
+    def task_on_rest(self, batch: Batch, keep: Tensor) -> Tensor:
         """The task model's logits, with a gradient for `keep` but none for its weights.
 
         Here we depart from the paper. Comprehensiveness pays for a wrong answer on x \\ r. Trained on

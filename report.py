@@ -1,64 +1,96 @@
-"""What a run prints at its end: a table of figures, and a few highlighted examples."""
+"""A run's figures as a table, and its predictions in ERASER's results format."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from numpy import ndarray
+import numpy as np
 
 import metrics
-from batches import Row
-from evaluate import Predictions
-
-SHOWN = 100  # words of a long text
+from evaluate import Prediction
+from files import printable
 
 
-def table(title: str, test: dict[str, Any], ks: Sequence[int]) -> str:
-    """The test figures, each rationale figure beside a random ranking's."""
+def columns(rows: Sequence[Sequence[str]]) -> str:
+    """The first column on the left, the others on the right; those with nothing under their heading are left out."""
+    cells = [[printable(cell) for cell in column] for column in zip(*rows, strict=True) if any(column[1:])]
+    first, *others = ([(cell, max(map(len, column))) for cell in column] for column in cells)
+    lines = zip(first, *others, strict=True)
+    return "\n".join(
+        (name.ljust(n) + "".join(c.rjust(max(w, 7) + 2) for c, w in rest)).rstrip() for (name, n), *rest in lines
+    )
+
+
+def table(title: str, name: str, test: dict[str, Any], ks: Sequence[int]) -> str:
+    """The test figures of the method or explainer `name`: beside a random ranking's, and on right and wrong answers."""
     at = "k = " + ", ".join(map(str, ks))
-    lines = [
+    lines: list[tuple[str, ...]] = [  # a heading, then the keys that lead to its figure
         ("accuracy", "accuracy"),
         ("macro F1", "macro_f1"),
+        *(
+            (f"accuracy, {subset}{f', {keys[-1]}' * (len(keys) > 1)}", "by_subset", subset, *keys)
+            for subset, figures in test.get("by_subset", {}).items()
+            for keys in (["accuracy"], *(["by_label", label] for label in figures["by_label"]))
+        ),
+        ("consistency: an original and all its edits right", "consistency"),
         ("comprehensiveness, AOPC", "comp"),
-        *((f"comprehensiveness, k = {k}", f"by_k.{k}.comp") for k in ks),
+        *((f"comprehensiveness, k = {k}", "by_k", str(k), "comp") for k in ks),
         ("sufficiency, AOPC (lower is better)", "suff"),
-        *((f"sufficiency, k = {k}", f"by_k.{k}.suff") for k in ks),
-        (f"token F1, {at}", "token_f1"),
+        *((f"sufficiency, k = {k}", "by_k", str(k), "suff") for k in ks),
+        *((f"token F1, k = {k}", "by_k", str(k), "token_f1") for k in ks),
         (f"IOU F1, {at}", "iou_f1"),
         ("AUPRC", "auprc"),
-        ("token F1, the paper's convention", "paper.token_f1"),
-        ("AUPRC, the paper's convention", "paper.auprc"),
+        ("token F1, the paper's convention", "paper", "token_f1"),
+        ("AUPRC, the paper's convention", "paper", "auprc"),
+        ("completeness gap, as a share of f(x) - f(blank)", "completeness_gap"),
+        ("perplexity of the human explanations", "perplexity"),
+        ("BLEU", "bleu"),
+        ("BLEU of copying the input's last text", "bleu_copy"),
+        ("BLEU of a third person", "bleu_human"),
+        ("explanations that only copy that text", "copy_rate"),
+        ("label recovered from the explanation alone", "label_recovery"),
     ]
 
-    def cell(figures: Any, path: str) -> str:
-        for key in path.split("."):
+    def cell(figures: Any, keys: Sequence[str]) -> str:
+        for key in keys:
             figures = figures.get(key, {})
         return "" if figures == {} else f"{figures:.3f}"
 
-    rows = [(f"{title}, {test['rows']:,} test rows", "REFER", "random")]
-    rows += [(name, cell(test, path), cell(test["random"], path)) for name, path in lines if cell(test, path)]
-    width = max(len(name) for name, _, _ in rows)
-    return "\n".join(f"{name:{width}} {ours:>8} {random:>8}".rstrip() for name, ours, random in rows)
+    parts = [test, *(test.get(part, {}) for part in ("random", "right", "wrong"))]
+    rows = [[f"{title}, {test['rows']:,} test rows", name, "random", "when right", "when wrong"]]
+    return columns(rows + [[text, *(cell(part, keys) for part in parts)] for text, *keys in lines if cell(test, keys)])
 
 
-def highlight(row: Row, mask: ndarray) -> str:
-    """The row's texts with the masked words in [brackets]."""
-    texts = [text.split()[:n] for text, n in zip(row.example.texts, row.lengths, strict=True)]
-    words = [word if word.isprintable() else ascii(word)[1:-1] for text in texts for word in text]  # no escape codes
-    for span in metrics.spans(mask, row.lengths):
-        words[span[0]] = "[" + words[span[0]]
-        words[span[-1]] += "]"
-    if len(texts) == 2:
-        words.insert(row.lengths[0], "|")
-    return " ".join(words[:SHOWN]) + " ..." * (len(words) > SHOWN)
+def eraser_record(prediction: Prediction, number: int, labels: Sequence[str], k: int) -> dict[str, Any]:
+    """A line for ERASER's own scorer. Rows from elsewhere are named by their id or number, as ERASER names e-SNLI's."""
+    row, ranking = prediction.row, next(iter(prediction.rankings.values()))
+    name, *docids = row.example.ids or (str(number),)
+    docids = docids or ([name] if len(row.lengths) == 1 else [f"{name}_premise", f"{name}_hypothesis"])
+    rationales, ends = [], np.cumsum(row.lengths)[:-1]
+    for docid, text, scores, mask in zip(
+        docids, row.example.texts, np.split(ranking.scores, ends), np.split(ranking.selected[k], ends), strict=True
+    ):
+        unread = [float(ranking.scores.min()) - 1] * (len(text.split()) - len(scores))
+        spans = [{"start_token": span.start, "end_token": span.stop} for span in metrics.spans(mask)]
+        rationales.append(
+            {
+                "docid": docid,
+                "soft_rationale_predictions": scores.tolist() + unread,
+                "hard_rationale_predictions": spans,
+            }
+        )
 
+    def named(probabilities: np.ndarray) -> dict[str, float]:
+        return dict(zip(labels, probabilities.tolist(), strict=True))
 
-def examples(rows: Sequence[Row], predictions: Predictions, labels: Sequence[str], k: int, count: int = 3) -> str:
-    """Evenly spaced rows, not the best ones."""
-    lines = []
-    for i in range(0, len(rows), max(1, len(rows) // count))[:count]:
-        row, p = rows[i], predictions.probabilities[i]
-        lines += ["", f"{labels[p.argmax()]} (p = {p.max():.2f}; gold: {labels[row.example.label]})"]
-        lines.append(f"  {f'top {k}%':8} {highlight(row, predictions.extractor.selected[k][i])}")
-        if row.gold.any():
-            lines.append(f"  {'gold':8} {highlight(row, row.gold)}")
-    return "\n".join(lines)
+    def cut_at(k: int) -> dict[str, Any]:
+        _, rationale, rest = map(named, ranking.cut[k])
+        return {"comprehensiveness_classification_scores": rest, "sufficiency_classification_scores": rationale}
+
+    return {
+        "annotation_id": name,
+        "rationales": rationales,
+        "classification": labels[int(prediction.probabilities.argmax())],
+        "classification_scores": named(prediction.probabilities),
+        **cut_at(k),
+        "thresholded_scores": [{"threshold": at / 100} | cut_at(at) for at in metrics.AOPC_KS],
+    }

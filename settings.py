@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from aimle import ESTIMATORS
 from data import DATASETS
 from files import UserError
 
@@ -23,16 +24,19 @@ def flag(default: Any, text: str, low: float | None = None, high: float = math.i
 class Settings:
     """The defaults are the laptop preset, chosen on validation data. experiments/tune.py tries others."""
 
-    dataset: str = flag("toy", "what to train on; toy is synthetic", choices=list(DATASETS))
-    method: str = flag("refer", "how to train", choices=["refer"])
+    dataset: str = flag("toy", f"a file, a folder, or one of {', '.join(DATASETS)}; toy is synthetic")
+    method: str = flag("refer", "how to train")  # one of baselines.METHODS
     preset: str = flag("laptop", "a set of defaults: paper on CUDA, laptop elsewhere", choices=["laptop", "paper"])
-    encoder: str = flag("sentence-transformers/all-MiniLM-L6-v2", "BERT, RoBERTa or BigBird: a hub name or folder")
+    encoder: str = flag(
+        "sentence-transformers/all-MiniLM-L6-v2", "a hub name or folder: BERT, RoBERTa or BigBird; for pte and etp, T5"
+    )
     data_dir: str | None = flag(None, "where data is kept (default: $REFER_DATA, else ~/.cache/nanorefer)")
 
     faithfulness: float = flag(0.8, "weight of the sufficiency and comprehensiveness losses", 0)
     plausibility: float = flag(2.0, "weight of the loss against human highlights", 0)
     k: tuple[int, ...] = flag((50,), "the rationale's size in percent of the words", 1, 100, type=int, nargs="+")
-    estimator: str = flag("aimle", "the gradient through top-k", choices=["aimle", "none"])
+    estimator: str = flag("aimle", "the gradient through top-k", choices=list(ESTIMATORS))
+    highlights: float = flag(1.0, "the share of the training rows that keep their human highlights", 0, 1)
 
     epochs: int = flag(4, "passes over the training rows", 1)
     max_steps: int | None = flag(None, "train for no more steps than this", 1, type=int)
@@ -87,6 +91,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 FOR_DATASET: dict[tuple[str, str], dict[str, Any]] = {  # what a data set changes in a preset
     ("toy", "laptop"): {"faithfulness": 1.0, "smoothing": 0.0},  # its labels are certain
+    ("cose", "laptop"): {"epochs": 2, "lr": 2e-4},  # a row is five sequences
     ("movies", "laptop"): {"max_length": 4096, "batch_size": 8, "lr": 2e-4, "epochs": 1},  # few rows, and long
     ("movies", "paper"): {"max_length": 4096},
 }
@@ -96,7 +101,7 @@ def flag_name(setting: str) -> str:
     return "--" + setting.replace("_", "-")
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: argparse.ArgumentParser, methods: list[str]) -> None:
     """A flag that is not given stays out of the parsed result, so that a preset or a saved run can fill it."""
     for setting in fields(Settings):
         if argument := dict(setting.metadata.get("argument", {})):
@@ -105,6 +110,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
                 argument["help"] += f" (laptop: {laptop}; paper: {PRESETS['paper'][setting.name] or 'all'})"
             elif laptop is not None and setting.name != "preset":
                 argument["help"] += f" (default: {laptop})"
+            if setting.name == "method":
+                argument["choices"] = methods
             parser.add_argument(flag_name(setting.name), default=argparse.SUPPRESS, **argument)
 
 

@@ -9,8 +9,11 @@ from tokenizers import models, normalizers, processors
 
 import hub
 from files import reading
+from formats import Example
 
-Marker = tuple[int, int]  # a special token's id and type
+# One input sequence, as (id, type) pairs. The ids FIRST and SECOND stand for all of an example's text.
+Layout = list[tuple[int, int]]
+FIRST, SECOND = -1, -2
 
 
 class Tokenizer:
@@ -21,7 +24,7 @@ class Tokenizer:
         backend.encode_special_tokens = True  # a literal "[SEP]" in a text is text
         self.unknown = next(i for i in map(backend.token_to_id, ("[UNK]", "<unk>")) if i is not None)
         self.templates = {1: read_template(backend.encode("a")), 2: read_template(backend.encode("a", "a"))}
-        self._markers = {token for markers in self.templates[2][0] for token, _ in markers}
+        self._markers = {token for token, _ in self.templates[2]}
         self._cache: dict[str, list[int]] = {}
 
     def pieces(self, words: Sequence[str]) -> list[list[int]]:
@@ -29,23 +32,34 @@ class Tokenizer:
         spaced = [*words[:1], *(" " + word for word in words[1:])]  # RoBERTa's pieces include the space
         return [self._cache.get(word) or self._encode(word) for word in spaced]
 
+    def ids(self, text: str) -> list[int]:
+        return [piece for word in self.pieces(text.split()) for piece in word]
+
+    def layouts(self, example: Example, limit: int) -> list[Layout]:
+        """The example's one sequence, or one for each of its choices, of which `limit` pieces are kept."""
+        if not example.choices:
+            return [self.templates[len(example.texts)]]
+        return [
+            [(i, kind) for slot, kind in self.templates[2] for i in (choice[:limit] if slot == SECOND else [slot])]
+            for choice in map(self.ids, example.choices)
+        ]
+
     def _encode(self, word: str) -> list[int]:
-        ids = self.backend.encode(word, add_special_tokens=False).ids
+        text = word.encode(errors="replace").decode()  # JSON and the command line can hold half a character
+        ids = self.backend.encode(text, add_special_tokens=False).ids
         # Even a word that the normaliser erases needs a piece to score, and none may pass for a marker.
         self._cache[word] = [self.unknown if i in self._markers else i for i in ids] or [self.unknown]
         return self._cache[word]
 
 
-def read_template(probe: tokenizers.Encoding) -> tuple[list[list[Marker]], list[int]]:
-    """The special tokens before, between and after the texts of an encoding, and each text's type."""
-    markers: list[list[Marker]] = [[] for _ in range(probe.n_sequences + 1)]
-    types: dict[int, int] = {}
+def read_template(probe: tokenizers.Encoding) -> Layout:
+    """The special tokens of an encoding, and where its texts stand among them."""
+    layout: Layout = []
     for token, token_type, text in zip(probe.ids, probe.type_ids, probe.sequence_ids, strict=True):
-        if text is None:
-            markers[len(types)].append((token, token_type))
-        else:
-            types[text] = token_type
-    return markers, list(types.values())
+        item = (token if text is None else (FIRST, SECOND)[text], token_type)
+        if text is None or item not in layout:
+            layout.append(item)
+    return layout
 
 
 def load_tokenizer(name: str) -> Tokenizer:

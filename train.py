@@ -1,8 +1,9 @@
-"""Train REFER, keep the weights that validate best, and score them on the test rows.
+"""Train REFER or a baseline, keep the weights that validate best, and score them on the test rows.
 
 python train.py                          # synthetic data, about a minute
 python train.py --dataset esnli-small    # real data, a few minutes on a laptop
 python train.py --dataset esnli-small --resume
+python train.py --dataset my_reviews.csv --method sgt
 """
 
 import argparse
@@ -14,7 +15,7 @@ import sys
 import time
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -25,41 +26,47 @@ from torch import nn
 from tqdm import tqdm
 
 import data
+import evaluate
 import metrics
 import report
 import runs
-from batches import Row, by_length, collate, encode, within_budget
-from evaluate import predict, score
-from files import UserError, cause, reading, write_json
-from model import load_encoder
-from refer import REFER
+from baselines import METHODS
+from batches import Row, by_length, collate, within_budget
+from explanation import explanation, page
+from files import UserError, command, notice, printable, reading, write_json, write_text
+from formats import Example
+from model import Encoder
+from pte import PtE
+from refer import REFER, Method
 from settings import Settings, add_flags, autocast
-from tokenizer import load_tokenizer
 
+PAGE_ROWS = 50
 WARM_UP = 0.1  # the share of the steps over which the learning rate rises; it then falls to 0
 
 # On CPU, torch generates a bf16 kernel for each shape, and by default keeps too few for all our lengths.
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "8192")
 
 
-def make_optimizer(model: REFER) -> torch.optim.Optimizer:
-    """AdamW as the paper's code has it. Each group's "scale" is its share of the learning rate."""
-    settings, depth = model.settings, model.task.encoder.config.layers
-    extractor_lr = 1 if settings.plausibility else settings.unguided_lr
+def make_optimizer(model: Method, guided: bool = True) -> torch.optim.Optimizer:
+    """AdamW as the paper's code has it, for the current stage. A group's "scale" is its share of the learning rate."""
+    settings, depth, part = model.settings, model.config.layers, model.get_submodule(model.stage)
+    extractor_lr = 1 if settings.plausibility and guided else settings.unguided_lr
     groups: dict[float, list[nn.Parameter]] = {}
-    for name, parameter in model.named_parameters():
+    model.zero_grad()  # frees an earlier stage's
+    for name, parameter in part.named_parameters():
         layers_above = depth if "encoder" in name else 0  # the embeddings, or a head
         if layer := re.search(r"layers\.(\d+)", name):
             layers_above = depth - 1 - int(layer[1])
         share = extractor_lr if name.startswith("extractor") else 1
         groups.setdefault(share * settings.layer_decay**layers_above, []).append(parameter)
-    model.task.encoder.prepare_to_train()
-    model.extractor.encoder.prepare_to_train()
+    for module in part.modules():
+        if isinstance(module, Encoder):
+            module.prepare_to_train()
     scaled = [{"params": parameters, "scale": scale} for scale, parameters in groups.items()]
     return torch.optim.AdamW(scaled, betas=(0.9, 0.98), weight_decay=0, fused=True)
 
 
-def train_step(model: REFER, optimizer: torch.optim.Optimizer, rows: Sequence[Row], lr: float) -> dict[str, float]:
+def train_step(model: Method, optimizer: torch.optim.Optimizer, rows: Sequence[Row], lr: float) -> dict[str, float]:
     """One update, on as many rows at a time as fit the token budget. Returns the loss and its terms."""
     settings, terms = model.settings, []
     # A row is held about three times over: in the extractor, whole, and cut in two. Each further k adds one.
@@ -75,16 +82,24 @@ def train_step(model: REFER, optimizer: torch.optim.Optimizer, rows: Sequence[Ro
     return dict(zip(losses, torch.stack(terms).sum(0).tolist(), strict=True))
 
 
-def validate(model: REFER, rows: Sequence[Row]) -> dict[str, Any]:
+@torch.no_grad()
+def validate(model: Method, rows: Sequence[Row]) -> dict[str, Any]:
     """The validation figures, and as "score" the sum of those that the run trains for."""
-    settings = model.settings
-    figures = score(rows, predict(model, rows, settings.k), settings.k)
-    total = figures["accuracy"]
+    settings = model.eval().settings
+    if model.stage != list(model.stages)[-1]:  # it cannot answer yet, so its loss decides
+        with autocast(settings):
+            parts = within_budget(sorted(rows, key=lambda row: row.size), settings.batch_tokens)
+            return {"score": -sum(model.loss(collate(part, settings.device, rows))["loss"].item() for part in parts)}
+    explainers = evaluate.pick_explainers(model) if settings.faithfulness or settings.plausibility else {}
+    figures = evaluate.score(
+        model, evaluate.predict(model, rows, explainers, settings.k if settings.faithfulness else ())
+    )
+    total = figures["accuracy"] + figures.get("bleu", 0.0) / 100
     if settings.faithfulness:
         total += metrics.aopc([(at["comp"] - at["suff"]) / 2 for at in figures["by_k"].values()])
     if settings.plausibility:  # otherwise highlights must not even choose the weights
         total += figures.get("auprc", 0.0)
-    return {"score": total} | figures
+    return {"score": total} | {name: value for name, value in figures.items() if name not in ("right", "wrong")}
 
 
 @dataclass
@@ -92,7 +107,8 @@ class Progress:
     """With the weights and the optimiser, all of a run's state: the rest follows from the seed and the step."""
 
     fingerprint: int  # of the training and validation rows
-    step: int = 0
+    stage: int = 0
+    step: int = 0  # within the stage, as are best_score and since_best
     examples: int = 0
     seconds: float = 0.0
     best_score: float = -math.inf
@@ -100,24 +116,25 @@ class Progress:
     log_bytes: int = 0
 
 
-def restore(folder: Path, model: REFER, optimizer: torch.optim.Optimizer, rows: Sequence[Row]) -> Progress:
-    """Load the checkpoint, if there is one."""
+def restore(folder: Path, model: Method, rows: Sequence[Row]) -> tuple[Progress, dict[str, Any] | None]:
+    """Load the checkpoint's weights, if there is one. Returns its progress and its optimiser's state."""
     fingerprint = 0
     for row in rows:
         fingerprint = zlib.crc32(b"%d" % row.example.label + row.tokens.tobytes() + row.gold.tobytes(), fingerprint)
+        if isinstance(model, PtE):
+            fingerprint = zlib.crc32(ascii(row.example.explanations).encode(), fingerprint)
     for leftover in folder.glob("*.partial"):  # from a kill in the middle of a write
         leftover.unlink()
     if not (folder / runs.CHECKPOINT).exists():
-        return Progress(fingerprint)
+        return Progress(fingerprint), None
     with reading(folder / runs.CHECKPOINT, "delete it, and --resume will train from the start"):
         saved = runs.load_tensors(folder / runs.CHECKPOINT)
         model.load_state_dict(saved["model"])
-        optimizer.load_state_dict(saved["optimizer"])
-        progress = Progress(**saved["progress"])
+        progress, moments = Progress(**saved["progress"]), saved["optimizer"]
     if progress.fingerprint != fingerprint:
         raise UserError(f"{folder} was started on other {model.settings.dataset} rows than these; check --data-dir")
     print(f"resuming from step {progress.step:,}")
-    return progress
+    return progress, moments
 
 
 def batch_order(rows: Sequence[Row], settings: Settings, start: int, per_epoch: int) -> Iterator[list[Row]]:
@@ -132,17 +149,44 @@ def check_finite(what: str, value: float, step: int) -> None:
         raise UserError(f"{what} is {value} at step {step}; train again with a lower --lr")
 
 
-def fit(model: REFER, train_rows: Sequence[Row], val_rows: Sequence[Row], folder: Path) -> dict[str, float]:
-    """The training loop. It leaves the best weights in `model`, and returns metrics.json's "train"."""
-    settings, optimizer = model.settings, make_optimizer(model)
-    state = restore(folder, model, optimizer, [*train_rows, *val_rows])
-    per_epoch = math.ceil(len(train_rows) / settings.batch_size)
-    steps = min(settings.epochs * per_epoch, settings.max_steps or sys.maxsize)
-    warm_up = math.ceil(WARM_UP * steps)
-    first_step, began = state.step, time.perf_counter() - state.seconds
-    order = batch_order(train_rows, settings, first_step, per_epoch)
+def fit(model: Method, train_rows: Sequence[Row], val_rows: Sequence[Row], folder: Path) -> dict[str, float]:
+    """Train each stage in turn. This leaves the best weights in `model`, and returns metrics.json's "train"."""
+    state, moments = restore(folder, model, [*train_rows, *val_rows])
+    resumed = state.step
+    for stage, name in list(enumerate(model.stages))[state.stage :]:
+        model.stage = name
+        if stage > state.stage:
+            state, moments = replace(state, stage=stage, step=0, best_score=-math.inf, since_best=0), None
+        optimizer = make_optimizer(model, guided=any(row.gold.any() for row in train_rows))
+        if moments:
+            optimizer.load_state_dict(moments)
+        best = folder / (runs.WEIGHTS if stage == len(model.stages) - 1 else runs.STAGE)
+        fit_stage(model, optimizer, train_rows, val_rows, state, best)
+        runs.load_weights(best, model)
+    return {
+        "seconds": state.seconds,
+        "examples_per_second": state.examples / state.seconds,
+        "resumed_from_step": resumed,
+    }
 
-    bar = tqdm(desc="training", total=steps, initial=first_step, unit="step", smoothing=0.05, mininterval=1)
+
+def fit_stage(
+    model: Method,
+    optimizer: torch.optim.Optimizer,
+    train_rows: Sequence[Row],
+    val_rows: Sequence[Row],
+    state: Progress,
+    best: Path,
+) -> None:
+    """The training loop. It saves the weights that validate best to `best`."""
+    settings, folder = model.settings, best.parent
+    per_epoch = math.ceil(len(train_rows) / settings.batch_size)
+    steps = min(math.ceil(model.stages[model.stage] * settings.epochs) * per_epoch, settings.max_steps or sys.maxsize)
+    warm_up, began = math.ceil(WARM_UP * steps), time.perf_counter() - state.seconds
+    order = batch_order(train_rows, settings, state.step, per_epoch)
+
+    name = f"training {model.stage}".strip()
+    bar = tqdm(desc=name, total=steps, initial=state.step, unit="step", smoothing=0.05, mininterval=1)
     with bar, (folder / runs.LOG).open("ab", buffering=0) as log:
         log.truncate(min(state.log_bytes, log.tell()))  # the lines since the checkpoint will be written again
         while state.step < steps and state.since_best < settings.patience:
@@ -154,7 +198,9 @@ def fit(model: REFER, train_rows: Sequence[Row], val_rows: Sequence[Row], folder
             lr = settings.lr * min(state.step / warm_up, (steps - state.step + 1) / (steps - warm_up + 1))
             losses = train_step(model.train(), optimizer, batch, lr)
             check_finite("the loss", losses["loss"], state.step)
-            record: dict[str, Any] = {"step": state.step, "lr": lr, **losses, "beta": float(model.aimle.beta)}
+            record: dict[str, Any] = {"step": state.step, "lr": lr, **losses}
+            record |= {"stage": model.stage} if model.stage else {}
+            record |= {"beta": float(model.aimle.beta)} if isinstance(model, REFER) else {}
             bar.set_postfix(loss=f"{losses['loss']:.3f}", refresh=False)
             bar.update()
 
@@ -164,9 +210,9 @@ def fit(model: REFER, train_rows: Sequence[Row], val_rows: Sequence[Row], folder
                 state.since_best += 1
                 if val["score"] > state.best_score:
                     state.best_score, state.since_best = val["score"], 0
-                    runs.save_tensors(folder / runs.WEIGHTS, model.state_dict())
-                verdict = "" if state.since_best else " (best)"
-                bar.write(f"step {state.step}: val accuracy {val['accuracy']:.3f}, score {val['score']:.3f}{verdict}")
+                    runs.save_tensors(best, model.state_dict())
+                shown = ", ".join(f"{key} {val[key]:.3f}" for key in ("accuracy", "bleu", "score") if key in val)
+                bar.write(f"step {state.step}: val {shown}{'' if state.since_best else ' (best)'}")
 
             log.write(json.dumps(record).encode() + b"\n")
             state.seconds, state.log_bytes = time.perf_counter() - began, log.tell()
@@ -176,36 +222,40 @@ def fit(model: REFER, train_rows: Sequence[Row], val_rows: Sequence[Row], folder
 
     if state.step < steps:
         print(f"stopped early at step {state.step}: no new best in {settings.patience} validations")
-    runs.load_weights(folder, model)
-    speed = state.examples / state.seconds
-    return {"seconds": state.seconds, "examples_per_second": speed, "resumed_from_step": first_step}
-
-
-def new_run(settings: Settings, labels: tuple[str, ...]) -> runs.Run:
-    encoder, tokenizer = load_encoder(settings.encoder, settings.max_length or 0), load_tokenizer(settings.encoder)
-    if tokenizer.backend.get_vocab_size() > encoder.config.vocab:
-        raise UserError(f"{settings.encoder}: the tokenizer has more pieces than the weights have rows")
-    torch.manual_seed(settings.seed)
-    return runs.Run(REFER(encoder, len(labels), settings).to(settings.device), tokenizer, labels)
 
 
 def prepare(dataset: data.Dataset, split: str, run: runs.Run) -> list[Row]:
     """Sample and tokenize the "train", "val" or "test" split, and say what was left out."""
     settings, examples = run.model.settings, getattr(dataset, split)
-    if not examples:
-        raise UserError(f"{dataset.title} has no {split} rows; check the files in --data-dir")
     # Whatever their seeds, runs are scored on the same rows.
     size, seed = (settings.train_size, settings.seed) if split == "train" else (settings.eval_size, 0)
-    max_length = settings.max_length or run.model.task.encoder.config.positions
-    rows = [encode(example, run.tokenizer, max_length) for example in data.sample(examples, size, seed)]
+    chosen = data.sample(examples, size, seed)
+    rows = run.encode(thin(chosen, settings) if split == "train" else chosen, f"{dataset.title} {split}")
     line = f"{dataset.title} {split}: {len(rows):,} rows"
     if len(rows) < len(examples):
         lift = "--train-size" if split == "train" else "--eval-size"
         line += f", a seeded sample of {len(examples):,} ({lift} {len(examples)} takes all)"
     if truncated := sum(row.truncated for row in rows):
-        line += f"; {truncated:,} truncated to {max_length} tokens"
-    print(line, flush=True)
+        line += f"; {truncated:,} truncated to {run.max_length} tokens"
+    print(printable(line), flush=True)
     return rows
+
+
+def thin(examples: list[Example], settings: Settings) -> list[Example]:
+    """Apply --highlights. For one seed, the rows of a smaller share are among those of a larger one."""
+    marked = np.random.default_rng(settings.seed).permutation([i for i, e in enumerate(examples) if e.highlight])
+    dropped = set(marked[math.ceil(round(settings.highlights * len(marked), 6)) :].tolist())
+    return [replace(example, highlight=None) if i in dropped else example for i, example in enumerate(examples)]
+
+
+def check_supervision(model: Method, rows: Sequence[Row], title: str) -> None:
+    method = model.settings.method
+    if isinstance(model, PtE) and not any(row.example.explanations for row in rows):
+        raise UserError(f"{title}: no training row has an explanation, and --method {method} learns from those")
+    if model.settings.plausibility and not any(row.gold.any() for row in rows):
+        if model.defaults.get("plausibility") == 0:
+            raise UserError(f"{title}: no training row has a highlight; leave out --plausibility")
+        notice(f"{title}: no training row has a highlight, so there is no plausibility loss")
 
 
 def train(settings: Settings, folder: Path, resume: bool = False) -> dict[str, Any]:
@@ -215,48 +265,58 @@ def train(settings: Settings, folder: Path, resume: bool = False) -> dict[str, A
         print(f"{folder} has already finished\n")
         with reading(folder / runs.METRICS, runs.RESTORE):
             results = json.loads((folder / runs.METRICS).read_bytes())
-            print(report.table(results["dataset"], results["test"], settings.k))
+            print(report.table(results["dataset"], settings.method, results["test"], settings.k))
         return results
 
-    dataset = data.load_dataset(settings.dataset, settings.data_dir)
-    started = resume and (folder / runs.CHECKPOINT).exists()
-    run = runs.rebuild(folder, settings) if started else new_run(settings, dataset.labels)
+    dataset = data.load_dataset(settings.dataset, settings.data_dir, settings.seed)
+    if not (dataset.train and dataset.val and dataset.test):
+        raise UserError(f"{dataset.title} lacks train, val or test rows; to test a run on it, use score.py --dataset")
+    started, first = resume and (folder / runs.CHECKPOINT).exists(), dataset.train[0]
+    run = (
+        runs.rebuild(folder, settings)
+        if started
+        else runs.new(settings, dataset.labels, len(first.texts), len(first.choices))
+    )
+    if run.labels != dataset.labels:
+        raise UserError(f"{folder} was started on other labels than those of {dataset.title}")
     train_rows, val_rows, test_rows = (prepare(dataset, split, run) for split in ("train", "val", "test"))
+    check_supervision(run.model, train_rows, dataset.title)
     if not started:
         runs.create(folder, run, resume)  # only now, so that a failed download leaves no folder in the way
     print(f"writing to {folder}", flush=True)
 
     training = fit(run.model, train_rows, val_rows, folder)
-    predictions = predict(run.model, test_rows, sorted({*metrics.AOPC_KS, *settings.k}))
-    results = {"dataset": dataset.title, "train": training, "test": score(test_rows, predictions, settings.k)}
+    predictions = evaluate.test(run.model, test_rows, evaluate.pick_explainers(run.model))
+    results = {"dataset": dataset.title, "train": training, "test": evaluate.score(run.model, predictions)}
+    drawn = np.random.default_rng(0).permutation(len(predictions))[:PAGE_ROWS]  # by seed, not the best ones
+    shown = [explanation(predictions[i], run.labels, settings.k) for i in drawn]
+    write_text(folder / runs.PAGE, page(f"{settings.method} on {dataset.title}: {len(shown)} test rows", shown))
     write_json(folder / runs.METRICS, results)
-    (folder / runs.CHECKPOINT).unlink()
+    for name in (runs.CHECKPOINT, runs.STAGE):
+        (folder / name).unlink(missing_ok=True)
 
     print(f"trained in {training['seconds']:.0f} s, {training['examples_per_second']:.1f} examples a second\n")
-    print(report.table(dataset.title, results["test"], settings.k))
-    print(report.examples(test_rows, predictions, run.labels, max(settings.k)))
+    print(report.table(dataset.title, settings.method, results["test"], settings.k))
+    print(*(f"\n{example.text(limit=100)}" for example in shown[:3]), f"\nmore in {folder / runs.PAGE}", sep="\n")
     return results
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    add_flags(parser)
+    add_flags(parser, list(METHODS))
     parser.add_argument("--out", type=Path, help="the run folder (default: a new one under runs/)")
     parser.add_argument("--resume", action="store_true", help="go on from the run's last checkpoint")
     given = vars(parser.parse_args(argv))
     resume = given.pop("resume")
-    folder = (given.pop("out") or runs.default_folder(given.get("dataset", Settings.dataset), resume)).expanduser()
-    try:
-        train(runs.settings_for(folder, resume, given), folder, resume)
-    except UserError as error:
-        sys.exit(f"error: {error}")
-    except torch.OutOfMemoryError:
-        sys.exit("error: out of memory; lower --batch-tokens and --resume, or start again with a lower --max-length")
-    except OSError as error:
-        sys.exit(f"error: {error.filename or folder}: {cause(error)}")
-    except KeyboardInterrupt:
-        print(f"\ninterrupted; to go on, run the same command with --out {folder} --resume", file=sys.stderr)
-        sys.exit(130)
+    dataset, method = (given.get(name, getattr(Settings, name)) for name in ("dataset", "method"))
+    folder = (given.pop("out") or runs.default_folder(dataset, method, resume)).expanduser()
+    with command(f"interrupted; to go on, run the same command with --out {folder} --resume"):
+        try:
+            train(runs.settings_for(folder, resume, given), folder, resume)
+        except torch.OutOfMemoryError as error:
+            raise UserError(
+                "out of memory; lower --batch-tokens and --resume, or start with a lower --max-length"
+            ) from error
 
 
 if __name__ == "__main__":

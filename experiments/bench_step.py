@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from transformers import AutoModel
 
 import data
+import runs
 import train
 from aimle import top_k_percent
 from batches import Batch, Row, by_length, collate, encode
@@ -86,7 +87,7 @@ def run_through(step: Callable[[list[Row]], object], batches: list[list[Row]]) -
 
 def bench(settings: Settings) -> dict[str, Any]:
     dataset = data.load_dataset("esnli-small")
-    run = train.new_run(settings, dataset.labels)
+    run = runs.new(settings, dataset.labels)
 
     # An epoch's batches at evenly spaced lengths, so that they cost what the epoch does on average.
     rows = [encode(example, run.tokenizer, PADDED) for example in dataset.test]

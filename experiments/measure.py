@@ -18,6 +18,9 @@ from record import record
 
 COMMANDS = {
     "esnli-small": "--dataset esnli-small",
+    "esnli-small-pte": "--dataset esnli-small --method pte",
+    "esnli-small-etp": "--dataset esnli-small --method etp",
+    "cose": "--dataset cose",
     "movies": "--dataset movies",
     "movies-512": "--dataset movies --max-length 512",
 }
@@ -39,7 +42,7 @@ def main() -> None:
         ):
             folder, flags = Path("runs/measure", name), f"{COMMANDS[name]} --preset laptop"
             train.main([*flags.split(), "--out", str(folder), "--resume"])
-            settings, results = runs.describe(folder)[0], json.loads((folder / runs.METRICS).read_text())
+            settings, results = runs.describe(folder).settings, json.loads((folder / runs.METRICS).read_text())
             record(name, settings.device, {"command": f"train.py {flags}", "settings": asdict(settings)} | results)
 
 

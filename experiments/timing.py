@@ -52,7 +52,7 @@ def peak_bytes(job: Job) -> int:
     peak = 0
 
     def storages(tree: Any) -> dict[int, torch.UntypedStorage]:
-        tensors = [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor)]
+        tensors = [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor) and not x.is_sparse]
         return {x.untyped_storage().data_ptr(): x.untyped_storage() for x in tensors}
 
     class Watch(TorchDispatchMode):

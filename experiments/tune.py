@@ -1,4 +1,4 @@
-"""Try other settings for the laptop preset on esnli-small. It prints validation figures and never scores the test rows.
+"""Try other settings for the laptop preset. It prints validation figures and never scores the test rows.
 
 python experiments/tune.py '{"lr": 1e-4}' '{"dropout": 0.1, "epochs": 4}'
 """
@@ -9,15 +9,15 @@ import tempfile
 from pathlib import Path
 
 import data
+import runs
 import train
-from settings import resolve
 
 
 def main() -> None:
     for changes in sys.argv[1:] or sys.exit(__doc__):
-        settings = resolve(**{"dataset": "esnli-small", "preset": "laptop"} | json.loads(changes))
+        settings = runs.configure(**{"dataset": "esnli-small", "preset": "laptop"} | json.loads(changes))
         dataset = data.load_dataset(settings.dataset, settings.data_dir)
-        run = train.new_run(settings, dataset.labels)
+        run = runs.new(settings, dataset.labels, len(dataset.train[0].texts), len(dataset.train[0].choices))
         train_rows, val_rows = (train.prepare(dataset, split, run) for split in ("train", "val"))
         with tempfile.TemporaryDirectory() as folder:
             train.fit(run.model, train_rows, val_rows, Path(folder))

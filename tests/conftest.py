@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -7,12 +8,13 @@ import transformers
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
 import data
-import train
+import hub
+import runs
 from batches import encode
-from settings import resolve
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 DISTILROBERTA = "distilbert/distilroberta-base"
+T5_SMALL = "google-t5/t5-small"
 ROOT = Path(__file__).parent.parent
 
 
@@ -66,13 +68,24 @@ def tiny(tmp_path_factory, toy):
     return write_tiny_bert(tmp_path_factory.mktemp("tiny"), toy)
 
 
+@pytest.fixture(scope="session")
+def tiny_t5(tmp_path_factory):
+    """A random two-layer T5 with t5-small's tokenizer."""
+    folder = tmp_path_factory.mktemp("tiny_t5")
+    torch.manual_seed(0)
+    config = transformers.T5Config(vocab_size=32100, d_model=32, d_kv=8, d_ff=64, num_layers=2, num_heads=4)
+    transformers.T5ForConditionalGeneration(config).save_pretrained(folder)
+    shutil.copy(hub.find(T5_SMALL, "tokenizer.json"), folder)
+    return str(folder)
+
+
 @pytest.fixture
 def make_run(tiny):
     """An untrained run on the tiny encoder, in float32 on CPU unless told otherwise."""
 
-    def make(**given):
+    def make(labels=data.NLI_LABELS, shape=(2, 0), **given):
         defaults = {"preset": "laptop", "encoder": tiny, "device": "cpu", "dtype": "float32"}
-        return train.new_run(resolve(**defaults | given), data.NLI_LABELS)
+        return runs.new(runs.configure(**defaults | given), labels, *shape)
 
     return make
 

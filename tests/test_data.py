@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import data
+import formats
 from conftest import esnli_file, real_file
 from data import Example
 from files import UserError
@@ -20,8 +21,8 @@ ROWS = [
     ["2", "entailment", "Café 5 * 3", "f*** it", "*Café* 5 * 3", "f*** *it*"],
 ]
 CLEAN = [
-    Example(("A dog runs, fast.", 'It is "wet"'), 1, (b"\0\0\0\0", b"\0\0\1")),
-    Example(("Café 5 * 3", "f*** it"), 0, (b"\1\0\0\0", b"\0\1")),
+    Example(("A dog  runs, fast.", 'It is "wet"'), 1, (b"\0\0\0\0", b"\0\0\1"), ids=("1",)),
+    Example(("Café 5 * 3", "f*** it"), 0, (b"\1\0\0\0", b"\0\1"), ids=("2",)),
 ]
 
 
@@ -33,13 +34,13 @@ def as_csv(rows, **dialect):
 
 def read(tmp_path, content, name="x.csv"):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return data.read_esnli(tmp_path / name)
+    return formats.read_file(tmp_path / name, data.NLI_LABELS)
 
 
 def test_marks():
-    assert data.parse_marks("w1 w2 w3,", ["*w1* w2 *w3,*"]) == b"\1\0\1"
-    assert data.parse_marks("a b c", ["*a* b c", " a  b *c*", "*too* few"]) == b"\1\0\1"  # the union
-    assert data.parse_marks("*a* b", ["*a* *b*"]) == b"\0\1"  # the text's own stars mark nothing
+    assert formats.parse_marks("w1 w2 w3,", ["*w1* w2 *w3,*"]) == b"\1\0\1"
+    assert formats.parse_marks("a b c", ["*a* b c", " a  b *c*", "*too* few"]) == b"\1\0\1"  # the union
+    assert formats.parse_marks("*a* b", ["*a* *b*"]) == b"\0\1"  # the text's own stars mark nothing
 
 
 SAVED_AS = {
@@ -67,8 +68,10 @@ def test_incomplete_rows_are_counted_and_stop_nothing(tmp_path, capsys):
         ["5", "neutral", "a", "b", "", ""],
         ["6", "neutral", "a b", "c", "*a* and b", "*c*"],
     ]
-    assert read(tmp_path, as_csv([HEADER, *ROWS, *more])) == [*CLEAN, Example(("a", "b"), 1), Example(("a b", "c"), 1)]
-    assert "skipped 2 rows with no label or sentence; kept 2 with no usable highlight" in capsys.readouterr().err
+    kept = [Example(("a", "b"), 1, ids=("5",)), Example(("a b", "c"), 1, ids=("6",))]
+    assert read(tmp_path, as_csv([HEADER, *ROWS, *more])) == [*CLEAN, *kept]
+    notices = capsys.readouterr().err
+    assert "skipped 2 rows" in notices and "line 4" in notices and "kept 2 rows with no usable highlight" in notices
 
 
 @pytest.mark.parametrize(
@@ -76,10 +79,10 @@ def test_incomplete_rows_are_counted_and_stop_nothing(tmp_path, capsys):
     [
         ("", "x.csv: no header"),
         (as_csv([HEADER]), "x.csv: no row"),
-        (as_csv([HEADER[:3], ROWS[0][:3]]), "x.csv: no header with the columns gold_label"),
+        (as_csv([HEADER[:3], ROWS[0][:3]]), "x.csv: no header with a label column and text"),
         (as_csv([[*HEADER, "sentence1"], *ROWS]), "x.csv, line 1: two columns are called sentence1"),
         (as_csv([["title"], HEADER, ROWS[0], ["2", "maybe", *"abab"]]), "x.csv, line 4: label 'maybe'"),
-        (as_csv([HEADER, ROWS[0], ROWS[1][:4]]), "x.csv, line 3: 4 cells under a header of 6"),
+        (as_csv([HEADER, ROWS[0], ROWS[1][:3]]), "x.csv, line 3: 3 cells under a header of 6"),
         (as_csv([HEADER, [*ROWS[0], "extra"]]), "x.csv, line 2: 7 cells"),
         (as_csv([HEADER]) + '1,neutral,"a,b,a,b\n2,neutral,a,b,a,b\n', "x.csv, line 2: .*quote"),
         (as_csv([HEADER, *ROWS]).encode("latin-1"), "x.csv: cannot be read .*UTF-8"),
@@ -104,7 +107,7 @@ def test_esnli_small(capsys):
 
 
 def test_the_training_files_layout():
-    examples = data.read_esnli(real_file("esnli/train_format_sample_90.csv"))
+    examples = formats.read_file(real_file("esnli/train_format_sample_90.csv"), data.NLI_LABELS)
     assert Counter(e.label for e in examples) == {0: 30, 1: 30, 2: 30}
     assert all(any(e.highlight[0]) == (e.label != 1) for e in examples)  # only neutral premises are unmarked
 

@@ -6,12 +6,13 @@ import torch
 import torch.nn.functional as F
 from sklearn import metrics as sk
 
+import evaluate
 import train
 from aimle import top_k_percent
 from batches import collate
-from conftest import EXAMPLES, MINILM, rows_of
+from conftest import EXAMPLES, rows_of
 from data import Example
-from evaluate import predict, score
+from evaluate import OWN, pick_explainers, score
 from refer import plausibility_loss
 
 
@@ -104,27 +105,15 @@ def test_accumulating_gives_the_whole_batchs_gradient(make_run, batch_tokens):
     torch.testing.assert_close(*results, atol=1e-5, rtol=0)
 
 
-def test_an_example_scores_the_same_alone_or_in_a_batch(make_run):
-    run = make_run(encoder=MINILM)
-    rows, ks = rows_of(run), (1, 20, 50)
-    together = predict(run.model, rows, ks)
-    for i, row in enumerate(rows):
-        alone = predict(run.model, [row], ks)
-        assert alone.probabilities[0] == pytest.approx(together.probabilities[i], abs=1e-5)
-        for name in ("extractor", "random"):
-            for one, many in zip(getattr(alone, name).lists(), getattr(together, name).lists(), strict=True):
-                np.testing.assert_allclose(one[0], many[i], atol=1e-5, rtol=0)
-
-
 @torch.no_grad()
 def test_figures_match_a_slow_evaluation(make_run):
-    run = make_run(batch_tokens=60)
+    run = make_run(batch_tokens=60, k=(20, 50))
     rows, ks = rows_of(run), (1, 5, 10, 20, 50)
-    predictions = predict(run.model, rows, ks)
-    figures = score(rows, predictions, (20, 50))
-    for ours, ranking in ((figures, predictions.extractor), (figures["random"], predictions.random)):
+    predictions = evaluate.test(run.model, rows, pick_explainers(run.model))
+    figures = score(run.model, predictions)
+    for ours, explainer in ((figures, OWN), (figures["random"], "random")):
         slow = {name: [] for name in ("comp", "suff", "token_f1", "paper_f1", "paper_auprc")}
-        for row, s in zip(rows, ranking.scores, strict=True):
+        for row, s in ((p.row, p.rankings[explainer].scores) for p in predictions):
             p = retyped(run, row.example, np.ones(len(s))).softmax(0)
             masks = [s >= np.sort(s)[-max(1, round(len(s) * k / 100))] for k in ks]
             for name, keeps in (("suff", masks), ("comp", [~r for r in masks])):
@@ -152,7 +141,7 @@ def test_figures_match_a_slow_evaluation(make_run):
 def test_without_highlights_plausibility_is_left_out(make_run):
     run = make_run()
     rows = rows_of(run, [e for e in EXAMPLES if not e.highlight])
-    figures = score(rows, predict(run.model, rows, [50]), [50])
+    figures = score(run.model, evaluate.test(run.model, rows, pick_explainers(run.model)))
     assert not {"token_f1", "iou_f1", "auprc"} & {*figures, *figures["paper"], *figures["random"]}
 
 

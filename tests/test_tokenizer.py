@@ -5,10 +5,10 @@ import pytest
 import sentencepiece
 import transformers
 
-import data
 from batches import encode
 from conftest import DISTILROBERTA, MINILM, esnli_file, real_file
 from files import UserError
+from formats import NLI_LABELS, read_file
 from tokenizer import Tokenizer, load_tokenizer, read_tokenizer
 
 ODD = ["don't", "café", "naïve", "GPU", "😀", "😀😀x", "92000", "a<b", "“so”", "…", "日本語", "U.S.", "(it's)", "5*3"]
@@ -46,7 +46,7 @@ def test_ids_and_types_match_transformers(name):
 def test_big_bird_matches_sentencepiece(big_bird, tmp_path):
     oracle = sentencepiece.SentencePieceProcessor(model_file=str(real_file("bigbird/spiece.model")))
     texts = sentences(["<pad>", "</s>", "<s>", "<unk>", "<sep_0>x", "▁a"])
-    texts += {text for example in data.read_esnli(esnli_file("esnli_dev.csv")) for text in example.texts}
+    texts += {text for example in read_file(esnli_file("esnli_dev.csv"), NLI_LABELS) for text in example.texts}
     (tmp_path / "tokenizer.json").write_text(big_bird.backend.to_str(), "utf-8")  # as a run folder keeps it
     for tokenizer in (big_bird, read_tokenizer(tmp_path / "tokenizer.json", "")):
         assert [ids_of(tokenizer, text)[1:-1] for text in texts] == oracle.encode(texts)

@@ -14,13 +14,13 @@ import pytest
 import torch
 
 import data
-import report
+import evaluate
 import runs
 import settings
 import train
 from batches import encode
-from conftest import EXAMPLES, ROOT, real_file, rows_of
-from evaluate import predict, score
+from conftest import EXAMPLES, ROOT, real_file
+from evaluate import OWN, pick_explainers, predict, score
 
 RATIONALE_KEYS = {"comp", "suff", "token_f1", "token_f1_micro", "iou_f1", "auprc", "by_k", "paper"}
 
@@ -74,17 +74,18 @@ def test_a_run_from_flags_to_table(flags, capsys, dtype, toy):
     assert out.startswith("preset laptop") and out.splitlines()[0].endswith(f"on cpu in {dtype}")
     assert "36 rows, a seeded sample of 1,280" in out and "truncated to 16 tokens" in out
     assert "toy (synthetic), 20 test rows" in out and out.count("top 50%") == 3
-    assert set(os.listdir("runs/toy")) == {"settings.json", "tokenizer.json", "model.pt", "log.jsonl", "metrics.json"}
+    files = "settings.json tokenizer.json model.pt log.jsonl examples.html metrics.json"
+    assert set(os.listdir("runs/toy")) == set(files.split())
     training, test = results("runs/toy")["train"], results("runs/toy")["test"]
     assert set(training) == {"seconds", "examples_per_second", "resumed_from_step"}
-    assert set(test) == {"rows", "accuracy", "macro_f1", "random"} | RATIONALE_KEYS
+    assert set(test) == {"rows", "accuracy", "macro_f1", "random", "right", "wrong"} | RATIONALE_KEYS
     assert set(test["random"]) == RATIONALE_KEYS and set(test["paper"]) == {"comp", "suff", "token_f1", "auprc"}
     assert list(test["by_k"]) == ["1", "5", "10", "20", "30", "50"]
     assert [line["step"] for line in log("runs/toy") if "val" in line] == [5, 10, 15]
 
     run = runs.load(shutil.move("runs/toy", "moved"), "cpu", dtype)
     rows = train.prepare(toy, "test", run)
-    assert score(rows, predict(run.model, rows, [1, 5, 10, 20, 30, 50]), [30, 50]) == test
+    assert score(run.model, evaluate.test(run.model, rows, pick_explainers(run.model))) == test
 
 
 def test_with_no_highlights_the_estimator_finds_the_planted_words(tmp_path):
@@ -137,7 +138,7 @@ def test_stops_early_and_tests_the_best_weights(flags, monkeypatch):
         return predict(model, *arguments)
 
     monkeypatch.setattr(train, "validate", validate)
-    monkeypatch.setattr(train, "predict", test)
+    monkeypatch.setattr(evaluate, "predict", test)
     train.main([*flags, "--epochs", "9"])
     assert len(log("runs/toy")) == 20 and not seen[1].equal(seen[3])
 
@@ -207,12 +208,12 @@ def test_a_format_1_run_folder_opens():
     run = runs.load(ROOT / "tests/runs/format-1", "cpu", "float32")
     long = " ".join(["the busy baker was happy today", "a nurse was cold"] * 80)  # through sparse attention
     rows = [encode(data.Example(texts, 0), run.tokenizer, 1024) for texts in [EXAMPLES[0].texts, (long,)]]
-    predictions = predict(run.model, rows, [50])
+    predictions = predict(run.model, rows, pick_explainers(run.model))
     expected = json.loads((ROOT / "tests/runs/format-1-expected.json").read_text())
     assert run.labels == data.NLI_LABELS
     for i in range(2):
-        assert predictions.probabilities[i] == pytest.approx(expected["probabilities"][i], abs=1e-5)
-        assert predictions.extractor.scores[i][::40] == pytest.approx(expected["scores"][i], abs=1e-5)
+        assert predictions[i].probabilities == pytest.approx(expected["probabilities"][i], abs=1e-5)
+        assert predictions[i].rankings[OWN].scores[::40] == pytest.approx(expected["scores"][i], abs=1e-5)
 
 
 def test_a_newer_format_is_refused(tmp_path):
@@ -225,15 +226,11 @@ def test_the_readmes_commands_parse(monkeypatch, tmp_path):
     commands = {c for page in pages for c in re.findall(r"python train\.py([^#`\n]*)", page.read_text("utf-8"))}
     started = []
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(runs, "users_path", Path)
     monkeypatch.setattr(train, "train", lambda *arguments: started.append(arguments))
     for command in commands:
         train.main([word for word in command.split() if word != "--help"])
     assert len(started) == len(commands) > 3
-
-
-def test_text_cannot_steer_the_terminal(make_run):
-    (row,) = rows_of(make_run(), [data.Example(("a \x1b[2Jb c", "d e"), 0, (b"\0\1\1", b"\1\0"))])
-    assert report.highlight(row, row.gold) == r"a [\x1b[2Jb c] | [d] e"
 
 
 # Downloads, from a server on loopback ----------------------------------------------------------

@@ -1,0 +1,142 @@
+"""Is a run's faithfulness real? REFER trains on the very metrics that it is judged by, and can game them two ways:
+
+- the classifier learns to recognise the rest, x \\ r, and fails on purpose: comprehensiveness for free;
+- the extractor spells the label out in which words it picks, not in what they say: sufficiency for free.
+
+Both are private codes between the two networks. So we ask a judge that has only ever seen randomly cut inputs.
+
+Shapes: N examples, C classes.
+"""
+
+import json
+import math
+import sys
+import zlib
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy import ndarray
+from torch.nn.utils.rnn import pad_sequence
+
+import metrics
+import report
+import runs
+import train
+from baselines import gold
+from batches import Row, collate, within_budget
+from evaluate import Prediction, answers, predict, probabilities
+from files import UserError, notice
+from settings import Settings, autocast
+
+MARGIN = 0.1  # of accuracy, beyond sampling error. Honest models differ from the judge too, by having trained otherwise
+SHARED = ("dataset", "preset", "encoder", "train_size", "max_length", "max_steps", "epochs", "batch_size", "lr")
+
+
+def find_judge(run: runs.Run, run_folder: Path, folder: Path | None, data_dir: str | None) -> runs.Run:
+    """Load the judge, after training it if it is not there. Runs with the same data and recipe share one."""
+    ours = run.model.settings
+    given = {name: getattr(ours, name) for name in SHARED}
+    if ours.method in ("pte", "etp"):
+        given = {name: given[name] for name in ("dataset", "preset", "train_size", "max_steps")}
+    given["seed"] = ours.seed if Path(ours.dataset).is_absolute() else Settings.seed  # it splits a user's file
+    name = f"judge-{runs.short_name(ours.dataset)}-{zlib.crc32(json.dumps(given).encode()):08x}"
+    folder = folder or run_folder.resolve().parent / name
+    if (folder / runs.SETTINGS).exists() and (method := runs.describe(folder).settings.method) != "judge":
+        raise UserError(f"{folder}: is a {method} run; --judge needs one of --method judge, or a new folder")
+    if not (folder / runs.METRICS).exists():
+        notice(f"training the judge, once, in {folder}")
+        here = {"method": "judge", "device": ours.device, "dtype": ours.dtype, "data_dir": data_dir}
+        fresh = {} if (folder / runs.SETTINGS).exists() else given | {"eval_size": 1000}
+        with redirect_stdout(sys.stderr):
+            train.train(runs.settings_for(folder, True, fresh | here), folder, resume=True)
+    judge = runs.load(folder, ours.device, ours.dtype)
+    if judge.labels != run.labels:
+        raise UserError(f"{folder}: the judge has the labels {', '.join(judge.labels)}, not {', '.join(run.labels)}")
+    return judge
+
+
+@torch.no_grad()
+def read_cut(judge: runs.Run, rows: Sequence[Row], masks: Sequence[ndarray]) -> ndarray:
+    """The judge's probabilities (N, C) on the masked words of another run's rows."""
+    own, settings, out = (
+        judge.encode([row.example for row in rows], "the data, for the judge"),
+        judge.model.settings,
+        [],
+    )
+    keeps = {}
+    for row, theirs, mask in zip(own, rows, masks, strict=True):  # another tokenizer may truncate elsewhere
+        texts = zip(np.split(mask, np.cumsum(theirs.lengths)[:-1]), row.lengths, strict=True)
+        keeps[id(row)] = torch.tensor(np.concatenate([np.append(m, np.zeros(n))[:n] for m, n in texts])).float()
+    order = np.argsort([row.size for row in own], kind="stable")
+    with autocast(settings):
+        for part in within_budget([own[i] for i in order], settings.batch_tokens):
+            keep = pad_sequence([keeps[id(row)] for row in part], batch_first=True).to(settings.device)
+            out.append(probabilities(judge.model.task(collate(part, settings.device), keep)))
+    return np.concatenate(out)[order.argsort()]
+
+
+def audit(run: runs.Run, judge: runs.Run, predictions: Sequence[Prediction]) -> dict[str, Any]:
+    """Figures at the largest k for the run's rationales and three controls, and what they mean."""
+    k, rows = max(run.model.settings.k), [p.row for p in predictions]
+
+    def figures(rows: Sequence[Row], masks: Sequence[ndarray], cuts: Sequence[ndarray]) -> dict[str, float]:
+        whole, rationale, rest = np.stack(cuts, 1)
+        labels = np.array([row.example.label for row in rows])
+        readers = {"on_rationale": rationale, "on_rest": rest}
+        readers |= {"judge_on_rationale": read_cut(judge, rows, masks)}
+        readers |= {"judge_on_rest": read_cut(judge, rows, [~mask for mask in masks])}
+        faithfulness = {"comp": metrics.comprehensiveness(whole, rest), "suff": metrics.sufficiency(whole, rationale)}
+        return faithfulness | {name: metrics.accuracy(answers(labels, p), labels) for name, p in readers.items()}
+
+    def of(predictions: Sequence[Prediction], name: str) -> dict[str, float]:
+        rankings = [p.rankings[name] for p in predictions]
+        return figures([p.row for p in predictions], [r.selected[k] for r in rankings], [r.cut[k] for r in rankings])
+
+    found = {"own": of(predictions, next(iter(predictions[0].rankings))), "random": of(predictions, "random")}
+    if marked := [row for row in rows if row.gold.any()]:
+        found["gold"] = of(predict(run.model, marked, {"gold": gold}, [k]), "gold")
+    nothing = [np.zeros_like(row.gold) for row in rows]
+    on_nothing = zip(predictions, read_cut(run, rows, nothing), strict=True)
+    found["empty"] = figures(rows, nothing, [np.stack([p.probabilities, q, p.probabilities]) for p, q in on_nothing])
+    verdict, sentence = judgement(found, len(rows), run.model.reads_rationale)
+    return {"k": k, **found, "verdict": verdict, "sentence": sentence}
+
+
+def judgement(found: dict[str, dict[str, float]], n: int, reads_rationale: bool) -> tuple[str, str]:
+    own, random, empty = found["own"], found["random"], found["empty"]  # the rest of nothing is the whole input
+    error = 1 / math.sqrt(n)  # two standard errors of an accuracy, at most
+    lead = empty["on_rest"] - empty["judge_on_rest"]  # how much the better classifier the run is anyway
+    if empty["judge_on_rest"] - empty["judge_on_rationale"] < error:
+        return "unclear", "The judge reads whole inputs no better than empty ones, so it cannot tell; train it longer."
+    # A run that only reads its rationale gets nothing from the rest by design.
+    if own["judge_on_rest"] - own["on_rest"] + min(lead, 0) > MARGIN + error and not reads_rationale:
+        return "gamed", (
+            f"Comprehensiveness is inflated: without the rationale the run gets {own['on_rest']:.0%} right, "
+            f"but the judge gets {own['judge_on_rest']:.0%} from the same words, so the evidence is still there."
+        )
+    if own["on_rationale"] - own["judge_on_rationale"] - max(lead, 0) > MARGIN + error:
+        return "gamed", (
+            f"Sufficiency is inflated: from the rationale the run gets {own['on_rationale']:.0%} right, but the "
+            f"judge only {own['judge_on_rationale']:.0%}, so the choice of words tells the run more than they say."
+        )
+    ours, chance = (x["judge_on_rationale"] - x["judge_on_rest"] for x in (own, random))
+    judged = (
+        f"the judge gets {own['judge_on_rationale']:.0%} right from them and {own['judge_on_rest']:.0%} from the rest"
+    )
+    if ours - chance < 2 * error or own["comp"] - own["suff"] <= random["comp"] - random["suff"]:
+        return (
+            "uninformative",
+            f"There is no sign of gaming, but the rationales do not clearly beat random ones: {judged}.",
+        )
+    return "faithful", f"The rationales hold the evidence, and there is no sign of gaming: {judged}."
+
+
+def table(found: dict[str, Any]) -> str:
+    headings = ["comp", "suff", "run on r", "run on rest", "judge on r", "judge on rest"]
+    names = [name for name in ("own", "random", "gold", "empty") if name in found]
+    rows = [[f"{name} rationale", *(f"{value:.3f}" for value in found[name].values())] for name in names]
+    return report.columns([[f"audit at k = {found['k']}", *headings], *rows]) + "\n\n" + found["sentence"]

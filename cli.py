@@ -1,0 +1,62 @@
+"""The flags that explain.py and score.py share."""
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import runs
+from baselines import EXPLAINERS, IG_STEPS
+from files import UserError
+from settings import BF16, FP32
+
+MOST_STEPS = 4096
+
+
+def parser(description: str | None, dtype: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("run", type=Path, help="a folder that train.py wrote")
+    parser.add_argument(
+        "--k", type=int, action="append", help="percent of the words; one or several (default: the run's)"
+    )
+    parser.add_argument("--explainer", choices=list(EXPLAINERS), help="in place of the run's own ranking")
+    parser.add_argument("--steps", type=int, help=f"of --explainer ig (default: {IG_STEPS})")
+    parser.add_argument("--eval-size", type=int, help="use a seeded sample of at most this many rows")
+    parser.add_argument("--data-dir", help="where data is kept (default: $REFER_DATA, else ~/.cache/nanorefer)")
+    parser.add_argument("--device", default="auto", help="cpu, cuda or cuda:N")
+    parser.add_argument("--dtype", default=dtype, choices=["auto", BF16, FP32], help=f"default: {dtype}")
+    return parser
+
+
+def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argparse.Namespace:
+    # `--k 10 50 "a text"`: argparse would take the text for a third k, so each number gets a --k of its own.
+    words: list[str] = []
+    for word in sys.argv[1:] if argv is None else argv:
+        words += ["--k", word] if words[-2:-1] == ["--k"] and re.fullmatch(r"-?[\d.]+", word) else [word]
+    args = parser.parse_intermixed_args(words)
+    if args.steps is not None and args.explainer != "ig":
+        raise UserError("--steps is for --explainer ig")
+    args.steps = IG_STEPS if args.steps is None else args.steps
+    if not 1 <= args.steps <= MOST_STEPS:
+        raise UserError(f"--steps must be from 1 to {MOST_STEPS}, not {args.steps}")
+    if args.eval_size is not None and args.eval_size < 1:
+        raise UserError(f"--eval-size must be at least 1, not {args.eval_size}")
+    return args
+
+
+def check_outputs(outputs: Sequence[Path | None], run: Path, source: str | None) -> None:
+    """Before the work is done: each output can be written, and takes the place of nothing that is read."""
+    taken = {(run / name).resolve() for name in runs.FILES} | {Path(source or run).resolve()}
+    if source and Path(source).is_dir():
+        taken |= {
+            path.resolve() for path in Path(source).iterdir() if re.match("train|val|dev|test|docs", path.name.lower())
+        }
+    for path in filter(None, outputs):
+        if path.resolve() in taken or path.is_dir():
+            raise UserError(f"{path} is a folder, an input or another output; choose another name")
+        taken.add(path.resolve())
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not os.access(path.parent, os.W_OK):
+            raise UserError(f"{path}: its folder cannot be written to")

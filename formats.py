@@ -1,0 +1,308 @@
+"""Files to examples: a table of texts with *marked* highlights, or ERASER's format. docs/data.md describes both."""
+
+import random
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from files import UserError, notice, reading
+from tables import NoHeader, Record, open_text, read_table, suffix
+
+NLI_LABELS = ("entailment", "neutral", "contradiction")
+NON_ENTAILMENT = "non-entailment"  # HANS's label. It is numbered after a run's three, and the last two both match it
+NO_LABEL = -1
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    texts: tuple[str, ...]  # one text or a pair; their words are those of str.split()
+    label: int = NO_LABEL  # an index into Dataset.labels
+    highlight: tuple[bytes, ...] | None = None  # for each text, a 0 or 1 for each word
+    choices: tuple[str, ...] = ()  # read after the text and never removed: one for each label, or a lone query
+    explanations: tuple[str, ...] = ()  # in people's own words
+    ids: tuple[str, ...] = ()  # its own name, then in ERASER's format each text's
+    subset: str = ""  # accuracy is also given for each subset
+    family: str = ""  # the same for an original and its edits
+
+
+@dataclass(frozen=True)
+class Dataset:
+    title: str  # what reports call it
+    labels: tuple[str, ...]
+    train: list[Example]
+    val: list[Example]
+    test: list[Example]
+
+
+# Columns ---------------------------------------------------------------------------------------
+
+LABEL_COLUMNS = "label gold_label labels class classification category target sentiment answer".split()
+TEXT_COLUMNS = [  # the first that a file has
+    names.split("+")
+    for names in "premise+hypothesis sentence1+sentence2 sentence_1+sentence_2 text1+text2 text_1+text_2 text_a+text_b "
+    "text+text_pair text+hypothesis question1+question2 question+sentence question+passage annotation_id+evidences "
+    "text sentence review document question".split()
+]
+
+
+def needed_columns(names: Iterable[str], labelled: bool) -> list[str]:
+    """A file's columns for the texts, then for the label if one is needed; none if any is missing."""
+    names = set(names)
+    texts = next((columns for columns in TEXT_COLUMNS if names.issuperset(columns)), [])
+    label = [name for name in LABEL_COLUMNS if name in names][:labelled]
+    return texts + label if texts and len(label) == labelled else []
+
+
+def cell(record: Record, *names: str) -> str:
+    """The first of these columns that the row has, as text."""
+    value = next((record[name] for name in names if name in record), None)
+    if isinstance(value, list | dict):
+        raise TypeError(f"{next(name for name in names if name in record)} is not text")
+    return "" if value is None or value != value else str(value)  # NaN is how pandas writes an empty cell
+
+
+# Highlights ------------------------------------------------------------------------------------
+
+# *word* or *a few words*. A star that touches a letter on its outside, or a space on its inside, is text.
+MARKED = re.compile(r"(?<![\w*])\*([^\s*]\S{0,200}?|[^\s*][^*]*[^\s*])\*(?![\w*])")
+
+
+def strip_marks(marked: str) -> tuple[str, bytes]:
+    """A text without its marks, and which of its words they touched."""
+    parts = MARKED.split(marked)  # the odd ones were marked
+    text = "".join(parts)
+    if len(parts) == 1:
+        return text, bytes(len(text.split()))
+    inside = b"".join(bytes([i % 2]) * len(part) for i, part in enumerate(parts))  # for each character
+    return text, bytes(1 in inside[word.start() : word.end()] for word in re.finditer(r"\S+", text))
+
+
+def parse_marks(text: str, marked_copies: Sequence[str]) -> bytes | None:
+    """Which words of `text` any copy marks; None if the copies all hold other words."""
+    words, union = text.split(), None
+    for copy in marked_copies:
+        if len(versions := copy.split()) == len(words):
+            marks = [version == f"*{word}*" for word, version in zip(words, versions, strict=True)]
+            if copy.count("*") != text.count("*") + 2 * sum(marks):  # not word by word, as e-SNLI has them
+                marks = [a or b == 1 for a, b in zip(marks, strip_marks(copy)[1], strict=True)]
+            union = marks if union is None else [a or b for a, b in zip(union, marks, strict=True)]
+    return bytes(union) if union is not None else None if marked_copies else bytes(len(words))
+
+
+# One row ---------------------------------------------------------------------------------------
+
+
+def table_example(record: Record, columns: Sequence[str]) -> Example:
+    texts, marks = [], []
+    for name in columns:
+        # e-SNLI's *_Highlighted_* columns miscount double spaces, so only its marked copies are read.
+        copies = [cell(record, key) for n in ("", "_1", "_2", "_3") if (key := f"{name}_marked{n}") in record]
+        text = cell(record, name)
+        text, found = (text, parse_marks(text, [*filter(str.strip, copies)])) if copies else strip_marks(text)
+        texts.append(text)
+        marks.append(found)
+    highlight = tuple(found for found in marks if found is not None)
+    choices = record.get("choices") or ()
+    explanations = (cell(record, key) for n in ("", "_1", "_2", "_3") if (key := f"explanation{n}") in record)
+    name = cell(record, "id", "pairid", "idx")
+    return Example(
+        tuple(texts),
+        highlight=highlight if len(highlight) == len(texts) and any(map(any, highlight)) else None,
+        choices=split_choices(choices) if isinstance(choices, str) else tuple(map(str.strip, choices)),
+        explanations=tuple(filter(None, map(str.strip, explanations))),
+        ids=(name,) if name else (),
+        subset=cell(record, "heuristic"),
+    )
+
+
+def split_choices(query: str) -> tuple[str, ...]:
+    return tuple(choice.strip() for choice in query.split("[sep]")) if query.strip() else ()
+
+
+def eraser_documents(folder: Path) -> dict[str, str | Path]:
+    """Each document by its id: its text, or the file that holds it."""
+    for path in folder.glob("docs.jsonl*"):
+        rows = read_table(path, lambda names: ["docid"] * ({"docid", "document"} <= {*names}), "docid and document")
+        return {record["docid"]: record["document"] for _, record in rows}
+    if not (folder / "docs").is_dir():
+        raise UserError(f"{folder}: its rows are in ERASER's format, but it has no docs.jsonl or docs folder")
+    return {path.name: path for path in (folder / "docs").iterdir()}
+
+
+def eraser_example(record: Record, documents: dict[str, str | Path]) -> Example:
+    """A row whose evidences are groups of spans over its documents' words."""
+    name, spans = record["annotation_id"], list(chain.from_iterable(record["evidences"] or []))
+    pair = [f"{name}_premise", f"{name}_hypothesis"]
+    own = [name] if name in documents else pair if pair[0] in documents else sorted({s["docid"] for s in spans})
+    docids = record.get("docids") or own
+    if missing := [docid for docid in docids or [name] if docid not in documents]:
+        raise ValueError(f"no document is called {missing[0]!r}")
+    texts = [text.read_text("utf-8-sig") if isinstance(text := documents[d], Path) else text for d in docids]
+    marks = {docid: bytearray(len(text.split())) for docid, text in zip(docids, texts, strict=True)}
+    for span in spans:
+        start, end, words = span["start_token"], span["end_token"], marks[span["docid"]]
+        if not 0 <= start <= end <= len(words):
+            raise ValueError(f"an evidence spans words {start} to {end} of {len(words)}")
+        words[start:end] = b"\1" * (end - start)
+    highlight = tuple(map(bytes, marks.values())) if any(map(any, marks.values())) else None
+    return Example(tuple(texts), NO_LABEL, highlight, split_choices(record.get("query") or ""), ids=(name, *docids))
+
+
+# One file --------------------------------------------------------------------------------------
+
+
+class Line(NamedTuple):
+    """An example whose label is still as it was written."""
+
+    number: int
+    label: str
+    example: Example
+
+
+def read_lines(path: Path, labelled: bool) -> Iterator[Line]:
+    wanted = "a label column and " * labelled + "text, or premise and hypothesis"
+    documents: dict[str, str | Path] = {}
+    try:
+        for number, record in read_table(path, partial(needed_columns, labelled=labelled), wanted):
+            with reading(f"{path}, line {number}", "mend or remove the row"):
+                columns = needed_columns(record, False)
+                if "evidences" in columns:
+                    example = eraser_example(record, documents := documents or eraser_documents(path.parent))
+                else:
+                    example = table_example(record, columns)
+                label = re.sub(r"^([+-]?\d+)[.,]0+$", r"\1", cell(record, *LABEL_COLUMNS).strip())  # 1.0 is 1
+            yield Line(number, label, example)
+    except NoHeader:
+        if labelled or suffix(path) != ".txt":
+            raise
+        with reading(path, "it must be UTF-8 text"), open_text(path) as file:  # a text, or two and a tab, a line
+            for number, line in enumerate(file, 1):
+                if line.strip():
+                    yield Line(number, "", Example(tuple(line.rstrip("\r\n").split("\t"))))
+
+
+def label_set(lines: Sequence[Line]) -> tuple[str, ...]:
+    """The labels of a training file, in any letter case, each in its most common spelling."""
+    counts = Counter(line.label for line in lines)
+    labels = {label.casefold(): label for label, _ in reversed(counts.most_common()) if label}
+    # "-" and -1 mean "no label", except on a scale: beside "+", beside 1 alone, or as common as a class beside 0 and 1.
+    scale = {*labels} in ({"-1", "1"}, {"-1", "+1"}) or (
+        ({*labels} == {"-1", "0", "1"} or "-2" in labels) and counts["-1"] >= len(lines) / 20
+    )
+    for label, is_class in (("-", "+" in labels), ("-1", scale)):
+        if not is_class:
+            labels.pop(label, None)
+    return NLI_LABELS if {*labels} == {*NLI_LABELS} else tuple(labels[key] for key in sorted(labels))
+
+
+def label_numbers(labels: Sequence[str]) -> dict[str, int]:
+    """From each way to write one of a run's labels, in lower case, to its number."""
+    numbers = {"": NO_LABEL, "-": NO_LABEL, "-1": NO_LABEL}
+    if tuple(labels) == NLI_LABELS:
+        numbers |= {"0": 0, "1": 1, "2": 2} | dict.fromkeys((NON_ENTAILMENT, "non_entailment", "not_entailment"), 3)
+    return numbers | {label.casefold(): number for number, label in enumerate(labels)}
+
+
+def to_examples(path: Path, lines: Sequence[Line], labels: Sequence[str], labelled: bool = True) -> list[Example]:
+    """Number the labels, and say which rows are left out. Unless `labelled`, none is, and labels are optional."""
+    numbers, examples, skipped = label_numbers(labels), [], []
+    for number, label, example in lines:
+        whole = all(map(str.strip, example.texts))
+        if label.casefold() not in numbers:
+            raise UserError(f"{path}, line {number}: label {label[:40]!r} is none of {', '.join(labels)[:200]}")
+        if not whole and not labelled:
+            raise UserError(f"{path}, line {number}: a text is empty")
+        if shape(example) != shape(lines[0].example):
+            raise UserError(f"{path}, line {number}: {shape(example)}, but the first row has {shape(lines[0].example)}")
+        if whole and (numbers[label.casefold()] != NO_LABEL or not labelled):
+            examples.append(replace(example, label=numbers[label.casefold()]))
+        else:
+            skipped.append(number)
+    if not examples:
+        raise UserError(f"{path}: no row has {'a label and ' * labelled}its text")
+    if tuple(labels) == NLI_LABELS and any(line.label in ("0", "1", "2") for line in lines):
+        notice(f"{path}: reading the labels 0, 1, 2 as {', '.join(NLI_LABELS)}, as Hugging Face numbers them")
+    if skipped:
+        notice(f"{path}: skipped {len(skipped):,} rows with no text, or no label, - or -1 (first: line {skipped[0]})")
+    if 0 < (bare := sum(example.highlight is None for example in examples)) < len(examples):
+        notice(f"{path}: kept {bare:,} rows with no usable highlight")
+    return examples
+
+
+def shape(example: Example) -> str:
+    return describe_shape(len(example.texts), len(example.choices))
+
+
+def describe_shape(texts: int, choices: int) -> str:
+    return f"{texts} text{'s' * (texts != 1)}" + {0: "", 1: " and a query"}.get(choices, f" and {choices} choices")
+
+
+def read_file(path: Path, labels: Sequence[str], labelled: bool = True) -> list[Example]:
+    return to_examples(path, without_constant_query(path, labelled), labels, labelled)
+
+
+def without_constant_query(path: Path, labelled: bool) -> list[Line]:
+    """A file's lines. A query that is the same in every row, like "What is the sentiment?", tells nothing."""
+    lines = list(read_lines(path, labelled))
+    queries = {line.example.choices for line in lines}
+    if len(lines) > 1 and len(queries) == 1 and len(queries.pop()) == 1:
+        return [line._replace(example=replace(line.example, choices=())) for line in lines]
+    return lines
+
+
+# A data set ------------------------------------------------------------------------------------
+
+SPLITS = {"train": "train(ing)?", "val": "val|valid|validation|dev", "test": "test"}
+HELD_OUT = 0.1  # the share of a training file that stands in for a missing split
+
+
+def split_files(folder: Path) -> dict[str, Path]:
+    files = {}
+    for split, names in SPLITS.items():
+        pattern = rf"({names})\.(csv|tsv|txt|jsonl|ndjson|json)(\.gz)?"
+        found = sorted(path for path in folder.iterdir() if re.fullmatch(pattern, path.name.lower()))
+        if len(found) > 1:
+            raise UserError(f"{folder}: both {found[0].name} and {found[1].name} could be the {split} rows; move one")
+        if found:
+            files[split] = found[0]
+    return files
+
+
+def read_dataset(path: Path, seed: int) -> Dataset:
+    """One file, or a folder of train, val and test files. The splits that are missing are cut from train."""
+    files = split_files(path) if path.is_dir() else {"train": path}
+    if "train" not in files:
+        raise UserError(f"{path}: has no train.csv, train.tsv or train.jsonl")
+    lines = without_constant_query(files["train"], True)
+    labels, choices = label_set(lines), max((len(line.example.choices) for line in lines), default=0)
+    if choices > 1:
+        labels = tuple(chr(ord("A") + i) for i in range(choices))
+    splits: dict[str, Any] = {"train": to_examples(files["train"], lines, labels)}
+    if not 2 <= len(labels) <= 1000:
+        raise UserError(f"{files['train']}: has {len(labels):,} different labels; training needs from 2 to 1,000")
+    for split in ("test", "val"):
+        if split in files:
+            splits[split] = read_file(files[split], labels)
+        else:
+            splits["train"], splits[split] = hold_out(files["train"], splits["train"], len(lines), seed)
+    return Dataset(path.name, labels, **splits)
+
+
+def hold_out(path: Path, examples: list[Example], total: int, seed: int) -> tuple[list[Example], list[Example]]:
+    """Rows that share a first text stay together: a premise seen in training would flatter the test."""
+    keys = [" ".join(example.texts[0].casefold().split()) for example in examples]
+    sizes = Counter(keys)
+    if len(sizes) < 2:
+        raise UserError(f"{path}: too few different texts to split into train, val and test")
+    held, size = set(), 0
+    for key in random.Random(seed).sample(sorted(sizes), len(sizes) - 1):
+        if size < HELD_OUT * total:
+            held.add(key)
+            size += sizes[key]
+    sides = [[e for e, key in zip(examples, keys, strict=True) if (key in held) == side] for side in (False, True)]
+    return sides[0], sides[1]

@@ -1,0 +1,179 @@
+"""Explanations in words, by a T5 (t5.py) trained on people's.
+
+    PtE, predict then explain:   x --> writer --> label --> writer --> "A dog is an animal."
+    EtP, explain then predict:   x --> writer --> "A dog is an animal." --> reader --> label
+
+The reader is a second T5, trained first, on the explanations alone. It never sees x, so EtP's label
+can rest on nothing but the sentence. For PtE it is a check: does the sentence argue for the label?
+
+Camburu et al., "e-SNLI: Natural Language Inference with Natural Language Explanations", 2018.
+
+Shapes: B examples, C classes, L output tokens.
+"""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from batches import Batch, Schema, collate, encode
+from formats import Example
+from refer import Method, delete, mean
+from settings import Settings
+from t5 import END, T5, Memory
+from tokenizer import FIRST, SECOND, Layout, Tokenizer
+
+LABEL_WEIGHT = 0.6  # against the text's 0.4. Counted as one token among twenty, the label is drowned out
+LONGEST = 64  # tokens of an explanation
+
+
+class Prompter(Tokenizer):
+    """T5 has no segment ids or separators: its inputs are named in words."""
+
+    def layouts(self, example: Example, limit: int) -> list[Layout]:
+        if len(example.texts) == 2:  # as T5 saw MNLI in its own training
+            ids = [*self.ids("mnli hypothesis:"), SECOND, *self.ids("premise:"), FIRST]
+        elif example.choices:
+            after = ("choices: " if len(example.choices) > 1 else "query: ") + ", ".join(example.choices)
+            ids = [*self.ids("question:"), FIRST, *self.ids(after)[: 2 * limit]]
+        else:
+            ids = [*self.ids("text:"), FIRST]
+        return [[(i, 0) for i in (*ids, END)]]
+
+
+def padded(sequences: Sequence[list[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Token ids (B, L), and where they are not padding."""
+    ids = pad_sequence([torch.tensor(s) for s in sequences], batch_first=True, padding_value=-1).to(device)
+    return ids.clamp(min=0), ids >= 0
+
+
+class Labeller(nn.Module):
+    """A T5 as a classifier. It scores each label's name as its output, so the answer is always a valid one."""
+
+    def __init__(self, t5: T5, schema: Schema) -> None:
+        super().__init__()
+        self.t5, self.schema = t5, schema
+        # Only as many tokens as tell the names apart: one, for entailment, neutral and contradiction.
+        names = [[*schema.tokenizer.ids(label), END] for label in schema.labels]
+        different = len(set(map(tuple, names)))
+        if different < len(names):  # written in a script that T5 lacks: their numbers stand in
+            names, different = [[*schema.tokenizer.ids(str(i)), END] for i in range(len(names))], len(names)
+        needed = next(n for n in count(1) if len({tuple(name[:n]) for name in names}) == different)
+        self.names, self.starts = names, [name[:needed] for name in names]
+
+    def candidates(self, example: Example, whole: bool = False) -> list[list[int]]:
+        if self.schema.choices > 1:
+            return [[*self.schema.tokenizer.ids(choice)[:LONGEST], END] for choice in example.choices]
+        return self.names if whole else self.starts
+
+    def embed(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        return self.t5.tokens(ids), self.t5.tokens.weight[0]
+
+    def read(self, batch: Batch) -> Memory:
+        return self.t5.encode(batch.ids, batch.mask)
+
+    def rate(self, batch: Batch, memory: Memory) -> Tensor:
+        """Logits (B, C): each candidate's log-likelihood."""
+        candidates = [tokens for row in batch.rows for tokens in self.candidates(row.example)]  # B * C of them
+        return self.t5.log_likelihood(memory, *padded(candidates, batch.mask.device)).view(len(batch.rows), -1)
+
+    def forward(self, batch: Batch, keep: Tensor | None = None) -> Tensor:
+        return self.rate(batch, self.read(batch if keep is None else delete(batch, keep)))
+
+
+@dataclass(frozen=True)
+class Sentence:
+    text: str
+    recovered: int  # the label that the reader takes from it
+    gold_loss: float  # -log p of the first human explanation, and its length
+    gold_tokens: int
+
+
+class PtE(Method):
+    defaults: ClassVar[dict[str, Any]] = {"encoder": "google-t5/t5-small", "lr": 4e-4, "epochs": 5, "layer_decay": 1.0}
+    fixed: ClassVar[dict[str, Any]] = {"faithfulness": 0.0, "plausibility": 0.0, "estimator": "none", "highlights": 1.0}
+    stages: ClassVar[dict[str, float]] = {"reader": 0.2, "writer": 1}
+
+    def __init__(self, t5: T5, schema: Schema, settings: Settings) -> None:
+        super().__init__(t5, schema, settings)
+        self.writer, self.reader = Labeller(t5, schema), Labeller(copy.deepcopy(t5), schema)
+
+    @property
+    def task(self) -> Any:
+        return self.writer
+
+    def prefixes(self, batch: Batch, labels: Tensor) -> list[list[int]]:
+        """What the writer is made to say before each explanation: "entailment:"."""
+        names = (self.writer.candidates(r.example, True)[i] for r, i in zip(batch.rows, labels.tolist(), strict=True))
+        return [[*name[:-1], self.schema.tokenizer.ids("a:")[-1]] for name in names]
+
+    def loss(self, batch: Batch) -> dict[str, Tensor]:
+        # Where there are several people's explanations, each step draws one.
+        draws = (torch.rand(len(batch.rows)) * self.training).tolist()
+        said = [row.example.explanations or ("",) for row in batch.rows]
+        texts = [versions[int(draw * len(versions))] for versions, draw in zip(said, draws, strict=True)]
+        if self.stage == "reader":
+            explained = torch.tensor([bool(text) for text in texts], device=batch.mask.device)
+            return {"loss": mean(self.ce(self.understand(batch, texts), batch) * explained, batch)}
+        memory = self.writer.read(batch)
+        task = mean(self.ce(self.writer.rate(batch, memory), batch), batch)
+        losses, tokens = self.text_loss(batch, memory, texts)
+        text = mean(losses / tokens.clamp(min=1), batch)
+        return {"loss": LABEL_WEIGHT * task + (1 - LABEL_WEIGHT) * text, "task": task, "text": text}
+
+    def text_loss(self, batch: Batch, memory: Memory, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
+        """-log p of each text after the gold label, and its length in tokens, (B,) each. An empty text has 0."""
+        prefixes = self.prefixes(batch, batch.labels.clamp(0, len(self.schema.labels) - 1))
+        ends = [[*self.schema.tokenizer.ids(text), END][:LONGEST] if text else [] for text in texts]
+        outputs, real = padded([a + b for a, b in zip(prefixes, ends, strict=True)], batch.mask.device)
+        starts = torch.tensor([[len(prefix)] for prefix in prefixes], device=real.device)
+        counted = real & (torch.arange(real.shape[1], device=real.device) >= starts)
+        return -self.writer.t5.log_likelihood(memory, outputs, counted), counted.sum(1)
+
+    def write(self, batch: Batch, memory: Memory, labels: Tensor) -> list[str]:
+        outputs = self.writer.t5.generate(memory, self.prefixes(batch, labels), LONGEST)
+        return [text.strip() for text in self.schema.tokenizer.backend.decode_batch(outputs)]
+
+    def understand(self, batch: Batch, texts: Sequence[str]) -> Tensor:
+        """The reader's logits (B, C). In multiple choice it is told the choices, but never the question."""
+        choices = [row.example.choices if self.schema.choices > 1 else () for row in batch.rows]
+        examples = [Example((text,), choices=options) for text, options in zip(texts, choices, strict=True)]
+        return self.reader(
+            collate([encode(e, self.schema.tokenizer, 4 * LONGEST) for e in examples], self.settings.device)
+        )
+
+    def decide(self, batch: Batch, memory: Memory) -> tuple[Tensor, list[str], Tensor]:
+        """The logits, the explanations, and the reader's logits on them."""
+        logits = self.writer.rate(batch, memory)
+        texts = self.write(batch, memory, logits.argmax(1))
+        return logits, texts, self.understand(batch, texts)
+
+    def answer(self, batch: Batch) -> tuple[Tensor, list[Sentence]]:
+        memory = self.writer.read(batch)
+        logits, texts, understood = self.decide(batch, memory)
+        gold = self.text_loss(batch, memory, [(*row.example.explanations, "")[0] for row in batch.rows])
+        return logits, list(map(Sentence, texts, understood.argmax(1).tolist(), *(x.tolist() for x in gold)))
+
+
+class EtP(PtE):
+    """The writer is given no label. It still has PtE's label loss in training, which teaches its encoder the task."""
+
+    @property
+    def task(self) -> Any:
+        def task(batch: Batch, keep: Tensor | None = None) -> Tensor:
+            return self.decide(batch, self.writer.read(batch if keep is None else delete(batch, keep)))[0]
+
+        return task
+
+    def prefixes(self, batch: Batch, labels: Tensor) -> list[list[int]]:
+        return [self.schema.tokenizer.ids("explanation:")] * len(labels)
+
+    def decide(self, batch: Batch, memory: Memory) -> tuple[Tensor, list[str], Tensor]:
+        texts = self.write(batch, memory, torch.zeros_like(batch.labels))
+        logits = self.understand(batch, texts)
+        return logits, texts, logits

@@ -1,0 +1,77 @@
+"""Score a trained run on any data that it can read.
+
+python score.py runs/esnli-small --dataset hans
+python score.py runs/esnli-small --dataset my_pairs.csv --k 10 50 --out figures.json
+python score.py runs/esnli-small --explainer ig --eval-size 500
+python score.py runs/esnli-small --audit --eval-size 2000
+"""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import audit
+import cli
+import data
+import evaluate
+import report
+import runs
+from files import UserError, command, notice, write_json, write_text
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = cli.parser(__doc__, "auto")
+    names = ", ".join(data.DATASETS)
+    parser.add_argument(
+        "--dataset", help=f"a file, or the test rows of a folder or of {names} (default: the run's own)"
+    )
+    parser.add_argument("--out", type=Path, help="write the figures as JSON")
+    parser.add_argument("--eraser", type=Path, help="write the predictions in ERASER's results format")
+    parser.add_argument("--audit", action="store_true", help="check the rationales against controls and a judge")
+    parser.add_argument(
+        "--judge", type=Path, help="the judge's run folder, trained if need be (default: beside the run)"
+    )
+    with command():
+        args = cli.parse(parser, argv)
+        if args.judge and not args.audit:
+            raise UserError("--judge is for --audit")
+        cli.check_outputs([args.out, args.eraser], args.run, args.dataset)
+        run = runs.load(args.run, args.device, args.dtype, args.k)
+        settings, explainers = run.model.settings, evaluate.pick_explainers(run.model, args.explainer, args.steps)
+        if not explainers and (args.eraser or args.audit):
+            raise UserError(f"{args.run}: a {settings.method} run ranks no words; add an --explainer")
+
+        name, data_dir = args.dataset or settings.dataset, args.data_dir or settings.data_dir
+        if args.dataset or name in data.DATASETS:
+            examples = data.load_test(name, run.labels, data_dir)
+            if Path(name).is_file() and str(Path(name).resolve()) == settings.dataset:
+                notice(
+                    f"{name}: the run was trained on most of these rows; without --dataset it is scored on the others"
+                )
+        else:  # split again as in training
+            examples = data.relabel(data.load_dataset(name, data_dir, settings.seed), run.labels)
+        if args.explainer == "gold":
+            examples = [example for example in examples if example.highlight]
+            if not examples:
+                raise UserError(f"{name}: --explainer gold needs rows with *marked* words")
+            notice(f"{name}: using the {len(examples):,} rows that have a highlight")
+        rows = run.encode(data.sample(examples, args.eval_size, 0), name)
+        if truncated := sum(row.truncated for row in rows):
+            notice(f"{name}: {truncated:,} rows truncated to {run.max_length} tokens")
+        judge = audit.find_judge(run, args.run, args.judge, data_dir) if args.audit else None
+
+        predictions = evaluate.test(run.model, rows, explainers)
+        figures = evaluate.score(run.model, predictions)
+        print(report.table(data.title(name), args.explainer or settings.method, figures, settings.k))
+        if judge:
+            figures["audit"] = audit.audit(run, judge, predictions)
+            print("\n" + audit.table(figures["audit"]))
+        if args.out:
+            write_json(args.out, figures)
+        if args.eraser:
+            records = (report.eraser_record(p, i, run.labels, max(settings.k)) for i, p in enumerate(predictions))
+            write_text(args.eraser, "".join(json.dumps(record) + "\n" for record in records))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,237 @@
+"""T5, an encoder and a decoder of text, with the public weights of t5-small, flan-T5 and their kin.
+
+Beside BERT (model.py): the norm comes before each part and only rescales, nothing has a bias, and
+there are no position vectors. Each head adds to its logits a learnt number for how far off the key is.
+
+Raffel et al., "Exploring the Limits of Transfer Learning with a Unified Text-to-Text Transformer", 2020.
+
+Shapes: B examples, T input tokens, L output tokens, D width, H heads, d head width, V vocabulary.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import hub
+from files import UserError
+from model import attend, dropout
+
+START, END = 0, 1  # START is also the padding
+
+
+@dataclass(frozen=True)
+class T5Config:
+    vocab: int
+    width: int
+    layers: int
+    decoder_layers: int
+    heads: int
+    head_width: int  # in flan-t5-small, heads * head_width is not the width
+    hidden: int
+    buckets: int
+    max_distance: int
+    eps: float
+    gated: bool  # GELU(x W0) * x W1 in the feed-forward, or ReLU(x W)
+    tied: bool  # whether the token table is also the output layer
+    positions: int = 512  # the longest input that it was pre-trained on
+    family: str = "t5"
+
+
+def bucket(offset: Tensor, buckets: int, max_distance: int, causal: bool) -> Tensor:
+    """A key's position less its query's, to a bucket: one each for near keys, and ever wider ones for far keys."""
+    buckets //= 1 if causal else 2  # an encoder has a set for each side
+    distance, exact = (-offset).clamp(min=0) if causal else offset.abs(), buckets // 2
+    far = exact + ((distance.clamp(min=1) / exact).log() / math.log(max_distance / exact) * (buckets - exact)).long()
+    return torch.where(distance < exact, distance, far.clamp(max=buckets - 1)) + (
+        0 if causal else buckets * (offset > 0)
+    )
+
+
+class Attention(nn.Module):
+    def __init__(self, config: T5Config) -> None:
+        super().__init__()
+        self.heads, inner = config.heads, config.heads * config.head_width
+        self.norm = nn.RMSNorm(config.width, config.eps)
+        self.q = nn.Linear(config.width, inner, bias=False)
+        self.kv = nn.Linear(config.width, 2 * inner, bias=False)
+        self.o = nn.Linear(inner, config.width, bias=False)
+
+    def keys(self, x: Tensor) -> Tensor:
+        """(B, T, D) to keys and values, (B, 2, H, T, d)."""
+        return self.kv(x).unflatten(-1, (2, self.heads, -1)).permute(0, 2, 3, 1, 4)
+
+    def forward(self, x: Tensor, kv: Tensor, bias: Tensor, p: float) -> Tensor:
+        # Where an example has several outputs, they are so many more queries on its one input.
+        q = self.q(x).view(len(kv), -1, self.heads, kv.shape[-1]).transpose(1, 2)  # (B, H, L, d)
+        k, v = kv.unbind(1)
+        context = attend(q, k, v, bias, p, scale=1.0).transpose(1, 2)  # T5 does not divide by sqrt(d)
+        return dropout(self.o(context.reshape(*x.shape[:2], -1)), p)
+
+
+class FeedForward(nn.Module):
+    def __init__(self, config: T5Config) -> None:
+        super().__init__()
+        self.gated, self.norm = config.gated, nn.RMSNorm(config.width, config.eps)
+        self.wi = nn.Linear(config.width, config.hidden * (1 + config.gated), bias=False)
+        self.wo = nn.Linear(config.hidden, config.width, bias=False)
+
+    def forward(self, x: Tensor, p: float) -> Tensor:
+        x = self.wi(self.norm(x))
+        if self.gated:
+            gate, value = x.chunk(2, -1)
+        return dropout(self.wo(dropout(F.gelu(gate, approximate="tanh") * value if self.gated else F.relu(x), p)), p)
+
+
+class Memory(NamedTuple):
+    """The input, as the decoder reads it."""
+
+    kv: list[Tensor]  # for each decoder layer, (B, 2, H, T, d)
+    bias: Tensor  # (B, 1, 1, T): -inf on padding
+
+
+class Block(nn.Module):
+    def __init__(self, config: T5Config, decoder: bool) -> None:
+        super().__init__()
+        self.attention, self.feed_forward = Attention(config), FeedForward(config)
+        if decoder:
+            self.cross = Attention(config)
+
+
+class Stack(nn.Module):
+    """The encoder or the decoder."""
+
+    def __init__(self, config: T5Config, decoder: bool) -> None:
+        super().__init__()
+        self.config, self.causal = config, decoder
+        self.relative = nn.Embedding(config.buckets, config.heads)  # all layers share it
+        layers = config.decoder_layers if decoder else config.layers
+        self.blocks: Any = nn.ModuleList(Block(config, decoder) for _ in range(layers))
+        self.norm = nn.RMSNorm(config.width, config.eps)
+
+    def position_bias(self, start: int, stop: int) -> Tensor:
+        """(1, H, stop - start, stop): for the queries from `start` on."""
+        positions = torch.arange(stop, device=self.relative.weight.device)
+        offset = positions - positions[start:, None]
+        bias = self.relative(bucket(offset, self.config.buckets, self.config.max_distance, self.causal))
+        return bias.permute(2, 0, 1).masked_fill((offset > 0) & self.causal, -torch.inf)[None]
+
+    def forward(self, x: Tensor, bias: Tensor, p: float, memory: Memory | None, cache: list[Tensor]) -> Tensor:
+        """`cache` holds each layer's keys and values of the earlier tokens, or nothing. These tokens' are added."""
+        x, past = dropout(x, p), cache.copy()
+        cache.clear()
+        for i, block in enumerate(self.blocks):
+            normed = block.attention.norm(x)
+            kv = block.attention.keys(normed)
+            cache.append(torch.cat([past[i], kv], dim=3) if past else kv)
+            x = x + block.attention(normed, cache[i], bias, p)
+            if memory:
+                x = x + block.cross(block.cross.norm(x), memory.kv[i], memory.bias, p)
+            x = x + block.feed_forward(x, p)
+        return dropout(self.norm(x), p)
+
+
+class T5(nn.Module):
+    def __init__(self, config: T5Config, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.config, self.dropout = config, dropout
+        self.tokens = nn.Embedding(config.vocab, config.width)
+        self.encoder, self.decoder = Stack(config, decoder=False), Stack(config, decoder=True)
+        if not config.tied:
+            self.head = nn.Linear(config.width, config.vocab, bias=False)
+
+    def encode(self, ids: Tensor, mask: Tensor) -> Memory:
+        """ids: (B, T), or their vectors (B, T, D). mask: (B, T), False on padding."""
+        padding = torch.where(mask, 0.0, -torch.inf)[:, None, None, :]
+        x, bias = ids if ids.is_floating_point() else self.tokens(ids), self.encoder.position_bias(0, mask.shape[1])
+        hidden = self.encoder(x, bias + padding, self.dropout * self.training, None, [])
+        return Memory([block.cross.keys(hidden) for block in self.decoder.blocks], padding)
+
+    def decode(self, ids: Tensor, memory: Memory, cache: list[Tensor]) -> Tensor:
+        """The output so far, (B, L), less what `cache` holds, to hidden states (B, L, D). B may be a multiple."""
+        start = cache[0].shape[3] if cache else 0
+        bias = self.decoder.position_bias(start, start + ids.shape[1])
+        return self.decoder(self.tokens(ids), bias, self.dropout * self.training, memory, cache)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return F.linear(hidden * self.config.width**-0.5, self.tokens.weight) if self.config.tied else self.head(hidden)
+
+    def log_likelihood(self, memory: Memory, outputs: Tensor, counted: Tensor) -> Tensor:
+        """The sum of log p(token | input, earlier tokens) where `counted`. Both are (B, L); returns (B,)."""
+        hidden = self.decode(F.pad(outputs[:, :-1], (1, 0), value=START), memory, [])
+        losses = F.cross_entropy(
+            self.logits(hidden[counted]), outputs[counted], reduction="none"
+        )  # no padding: V is large
+        return -losses.new_zeros(outputs.shape).masked_scatter(counted, losses).sum(1)
+
+    @torch.no_grad()
+    def generate(self, memory: Memory, prefixes: list[list[int]], limit: int) -> list[list[int]]:
+        """Greedily, what follows each row's prefix: up to END, which is left out, or `limit` tokens."""
+        outputs = [[START, *prefix] for prefix in prefixes]
+        rows, cache, step = list(range(len(outputs))), list[Tensor](), 0  # `rows` are those still in the tensors
+
+        def finished(row: int) -> bool:
+            return outputs[row][-1] == END or len(outputs[row]) > len(prefixes[row]) + limit
+
+        while live := [i for i, row in enumerate(rows) if not finished(row)]:
+            if len(live) <= 0.8 * len(rows):  # dropping rows copies the whole cache, so we wait until it pays
+                rows, cache = [rows[i] for i in live], [kv[live] for kv in cache]
+                memory = Memory([kv[live] for kv in memory.kv], memory.bias[live])
+            fed = [[START if finished(row) else outputs[row][step]] for row in rows]
+            hidden = self.decode(torch.tensor(fed, device=memory.bias.device), memory, cache)
+            step += 1
+            if choosing := [i for i, row in enumerate(rows) if len(outputs[row]) == step and not finished(row)]:
+                for i, token in zip(choosing, self.logits(hidden[choosing, 0]).argmax(-1).tolist(), strict=True):
+                    outputs[rows[i]].append(token)
+        return [[t for t in out[1 + len(prefix) :] if t != END] for out, prefix in zip(outputs, prefixes, strict=True)]
+
+
+# Public checkpoints ----------------------------------------------------------------------------
+
+RENAME = [  # applied in order, from a checkpoint's name to ours
+    (r"^shared", "tokens"),
+    (r"^lm_head", "head"),
+    (r"block\.0\.layer\.0\.SelfAttention\.relative_attention_bias", "relative"),
+    (r"block\.(\d+)\.layer\.0(\.SelfAttention)?", r"blocks.\1.attention"),
+    (r"^decoder\.block\.(\d+)\.layer\.1(\.EncDecAttention)?", r"decoder.blocks.\1.cross"),
+    (r"block\.(\d+)\.layer\.\d(\.DenseReluDense)?", r"blocks.\1.feed_forward"),
+    (r"(final_)?layer_norm", "norm"),
+]
+UNUSED = r".*\.(embed_tokens|cross\.relative_attention_bias)\."  # copies of the token table, and a stray tensor
+JOINED = {"k": ("v", "kv"), "wi_0": ("wi_1", "wi")}  # two products that are faster as one
+
+
+def translate_weights(theirs: dict[str, Tensor], config: T5Config) -> dict[str, Tensor]:
+    weights = hub.rename(theirs, RENAME, UNUSED + "|head" * config.tied)
+    for first, (second, both) in JOINED.items():
+        for stem in [key.removesuffix(f"{first}.weight") for key in weights if key.endswith(f".{first}.weight")]:
+            weights[f"{stem}{both}.weight"] = torch.cat([weights.pop(f"{stem}{n}.weight") for n in (first, second)])
+    return weights
+
+
+def load_t5(name: str) -> T5:
+    """Load a checkpoint by hub name or folder. Its config.json may leave out whatever equals t5-small's."""
+    hf = hub.read_config(name)
+    kind = (hf.get("model_type"), hf.get("feed_forward_proj", "relu"))
+    if kind not in (("t5", "relu"), ("t5", "gated-gelu")):
+        raise UserError(f"{name}: is {kind[0]} with {kind[1]}; explaining in words needs t5, with relu or gated-gelu")
+    config = T5Config(
+        vocab=hf.get("vocab_size", 32128),
+        width=hf.get("d_model", 512),
+        layers=hf.get("num_layers", 6),
+        decoder_layers=hf.get("num_decoder_layers") or hf.get("num_layers", 6),
+        heads=hf.get("num_heads", 8),
+        head_width=hf.get("d_kv", 64),
+        hidden=hf.get("d_ff", 2048),
+        buckets=hf.get("relative_attention_num_buckets", 32),
+        max_distance=hf.get("relative_attention_max_distance", 128),
+        eps=hf.get("layer_norm_epsilon", 1e-6),
+        gated=kind[1] == "gated-gelu",
+        tied=hf.get("scale_decoder_outputs", hf.get("tie_word_embeddings", True)),  # transformers 5 writes the first
+    )
+    network = T5(config)
+    hub.load_weights(name, network, lambda theirs: translate_weights(theirs, config))
+    return network.eval()
