@@ -9,7 +9,6 @@ python train.py --dataset my_reviews.csv --method sgt
 import argparse
 import json
 import math
-import os
 import re
 import sys
 import time
@@ -38,13 +37,10 @@ from formats import Example
 from model import Encoder
 from pte import PtE
 from refer import REFER, Method
-from settings import Settings, add_flags, autocast
+from settings import Settings, add_flags, autocast, keep_freed_memory
 
 PAGE_ROWS = 50
 WARM_UP = 0.1  # the share of the steps over which the learning rate rises; it then falls to 0
-
-# On CPU, torch generates a bf16 kernel for each shape, and by default keeps too few for all our lengths.
-os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "8192")
 
 
 def make_optimizer(model: Method, guided: bool = True) -> torch.optim.Optimizer:
@@ -268,6 +264,7 @@ def train(settings: Settings, folder: Path, resume: bool = False) -> dict[str, A
             print(report.table(results["dataset"], settings.method, results["test"], settings.k))
         return results
 
+    keep_freed_memory()
     dataset = data.load_dataset(settings.dataset, settings.data_dir, settings.seed)
     if not (dataset.train and dataset.val and dataset.test):
         raise UserError(f"{dataset.title} lacks train, val or test rows; to test a run on it, use score.py --dataset")

@@ -5,6 +5,7 @@ import pytest
 import sentencepiece
 import transformers
 
+import data
 from batches import encode
 from conftest import DISTILROBERTA, MINILM, esnli_file, real_file
 from files import UserError
