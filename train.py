@@ -90,7 +90,7 @@ def validate(model: Method, rows: Sequence[Row]) -> dict[str, Any]:
     figures = evaluate.score(
         model, evaluate.predict(model, rows, explainers, settings.k if settings.faithfulness else ())
     )
-    total = figures["accuracy"] + figures.get("bleu", 0.0) / 100
+    total = figures["accuracy"] + 1 / figures.get("perplexity", math.inf)  # not BLEU, which copying scores well on
     if settings.faithfulness:
         total += metrics.aopc([(at["comp"] - at["suff"]) / 2 for at in figures["by_k"].values()])
     if settings.plausibility:  # otherwise highlights must not even choose the weights
