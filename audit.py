@@ -4,8 +4,6 @@
 - the extractor spells the label out in which words it picks, not in what they say: sufficiency for free.
 
 Both are private codes between the two networks. So we ask a judge that has only ever seen randomly cut inputs.
-
-Shapes: N examples, C classes.
 """
 
 import json
@@ -14,23 +12,20 @@ import sys
 import zlib
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from numpy import ndarray
-from torch.nn.utils.rnn import pad_sequence
 
 import metrics
 import report
 import runs
 import train
 from baselines import gold
-from batches import Row, collate, within_budget
-from evaluate import Prediction, answers, predict, probabilities
+from evaluate import Prediction, answers, predict
 from files import UserError, notice
-from settings import Settings, autocast
+from formats import Example
 
 MARGIN = 0.1  # of accuracy, beyond sampling error. Honest models differ from the judge too, by having trained otherwise
 SHARED = ("dataset", "preset", "encoder", "train_size", "max_length", "max_steps", "epochs", "batch_size", "lr")
@@ -42,7 +37,7 @@ def find_judge(run: runs.Run, run_folder: Path, folder: Path | None, data_dir: s
     given = {name: getattr(ours, name) for name in SHARED}
     if ours.method in ("pte", "etp"):
         given = {name: given[name] for name in ("dataset", "preset", "train_size", "max_steps")}
-    given["seed"] = ours.seed if Path(ours.dataset).is_absolute() else Settings.seed  # it splits a user's file
+    given["seed"] = ours.seed if Path(ours.dataset).is_absolute() else 0  # it splits a user's file
     name = f"judge-{runs.short_name(ours.dataset)}-{zlib.crc32(json.dumps(given).encode()):08x}"
     folder = folder or run_folder.resolve().parent / name
     if (folder / runs.SETTINGS).exists() and (method := runs.describe(folder).settings.method) != "judge":
@@ -59,51 +54,35 @@ def find_judge(run: runs.Run, run_folder: Path, folder: Path | None, data_dir: s
     return judge
 
 
-@torch.no_grad()
-def read_cut(judge: runs.Run, rows: Sequence[Row], masks: Sequence[ndarray]) -> ndarray:
-    """The judge's probabilities (N, C) on the masked words of another run's rows."""
-    own, settings, out = (
-        judge.encode([row.example for row in rows], "the data, for the judge"),
-        judge.model.settings,
-        [],
-    )
-    keeps = {}
-    for row, theirs, mask in zip(own, rows, masks, strict=True):  # another tokenizer may truncate elsewhere
-        texts = zip(np.split(mask, np.cumsum(theirs.lengths)[:-1]), row.lengths, strict=True)
-        keeps[id(row)] = torch.tensor(np.concatenate([np.append(m, np.zeros(n))[:n] for m, n in texts])).float()
-    order = np.argsort([row.size for row in own], kind="stable")
-    with autocast(settings):
-        for part in within_budget([own[i] for i in order], settings.batch_tokens):
-            keep = pad_sequence([keeps[id(row)] for row in part], batch_first=True).to(settings.device)
-            out.append(probabilities(judge.model.task(collate(part, settings.device), keep)))
-    return np.concatenate(out)[order.argsort()]
-
-
 def audit(run: runs.Run, judge: runs.Run, predictions: Sequence[Prediction]) -> dict[str, Any]:
     """Figures at the largest k for the run's rationales and three controls, and what they mean."""
     k, rows = max(run.model.settings.k), [p.row for p in predictions]
 
-    def figures(rows: Sequence[Row], masks: Sequence[ndarray], cuts: Sequence[ndarray]) -> dict[str, float]:
-        whole, rationale, rest = np.stack(cuts, 1)
-        labels = np.array([row.example.label for row in rows])
-        readers = {"on_rationale": rationale, "on_rest": rest}
-        readers |= {"judge_on_rationale": read_cut(judge, rows, masks)}
-        readers |= {"judge_on_rest": read_cut(judge, rows, [~mask for mask in masks])}
-        faithfulness = {"comp": metrics.comprehensiveness(whole, rest), "suff": metrics.sufficiency(whole, rationale)}
-        return faithfulness | {name: metrics.accuracy(answers(labels, p), labels) for name, p in readers.items()}
+    def figures(predictions: Sequence[Prediction], name: str, k: int, order: Sequence[int] = (0, 1, 2)) -> Any:
+        # The judge may have another tokenizer, so it gets each rationale as a highlight on the text, and ranks by that.
+        marked = judge.encode([as_highlight(p, name, k) for p in predictions], "the data, for the judge")
+        judged = predict(judge.model, marked, {name: gold}, [k])
+        whole, on_r, on_rest = np.stack([p.rankings[name].cut[k][[*order]] for p in predictions], 1)
+        _, judge_on_r, judge_on_rest = np.stack([p.rankings[name].cut[k][[*order]] for p in judged], 1)
+        labels = np.array([p.row.example.label for p in predictions])
+        readers = dict(on_rationale=on_r, on_rest=on_rest, judge_on_rationale=judge_on_r, judge_on_rest=judge_on_rest)
+        faithfulness = {"comp": metrics.comprehensiveness(whole, on_rest), "suff": metrics.sufficiency(whole, on_r)}
+        return faithfulness | {reader: metrics.accuracy(answers(labels, p), labels) for reader, p in readers.items()}
 
-    def of(predictions: Sequence[Prediction], name: str) -> dict[str, float]:
-        rankings = [p.rankings[name] for p in predictions]
-        return figures([p.row for p in predictions], [r.selected[k] for r in rankings], [r.cut[k] for r in rankings])
-
-    found = {"own": of(predictions, next(iter(predictions[0].rankings))), "random": of(predictions, "random")}
+    found = {"own": figures(predictions, next(iter(predictions[0].rankings)), k)}
+    found["random"] = figures(predictions, "random", k)
     if marked := [row for row in rows if row.gold.any()]:
-        found["gold"] = of(predict(run.model, marked, {"gold": gold}, [k]), "gold")
-    nothing = [np.zeros_like(row.gold) for row in rows]
-    on_nothing = zip(predictions, read_cut(run, rows, nothing), strict=True)
-    found["empty"] = figures(rows, nothing, [np.stack([p.probabilities, q, p.probabilities]) for p, q in on_nothing])
+        found["gold"] = figures(predict(run.model, marked, {"gold": gold}, [k]), "gold", k)
+    found["empty"] = figures(predict(run.model, rows, {"all": gold}, [100]), "all", 100, (0, 2, 1))  # the rest of 100%
     verdict, sentence = judgement(found, len(rows), run.model.reads_rationale)
     return {"k": k, **found, "verdict": verdict, "sentence": sentence}
+
+
+def as_highlight(prediction: Prediction, name: str, k: int) -> Example:
+    row = prediction.row
+    masks = np.split(prediction.rankings[name].selected[k], np.cumsum(row.lengths)[:-1])
+    texts = tuple(" ".join(text.split()[:n]) for text, n in zip(row.example.texts, row.lengths, strict=True))
+    return replace(row.example, texts=texts, highlight=tuple(mask.tobytes() for mask in masks))
 
 
 def judgement(found: dict[str, dict[str, float]], n: int, reads_rationale: bool) -> tuple[str, str]:

@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         args = cli.parse(parser, argv)
         if args.judge and not args.audit:
             raise UserError("--judge is for --audit")
-        cli.check_outputs([args.out, args.eraser], args.run, args.dataset)
+        cli.check_outputs([args.out, args.eraser], args.run, args.dataset or runs.describe(args.run).settings.dataset)
         run = runs.load(args.run, args.device, args.dtype, args.k)
         settings, explainers = run.model.settings, evaluate.pick_explainers(run.model, args.explainer, args.steps)
         if not explainers and (args.eraser or args.audit):

@@ -91,7 +91,9 @@ def split(
 
 def json_rows(path: Path, lines: Iterable[str], pick: Pick, wanted: str) -> Iterator[tuple[int, Record]]:
     for number, line in enumerate(lines, 1):
-        if line.strip():
+        if line.lstrip().startswith("[") and number == 1:  # the file is one list, and its items stand for lines
+            yield from json_rows(path, map(json.dumps, json.loads(line + "".join(lines))), pick, wanted)
+        elif line.strip():
             with reading(f"{path}, line {number}", "each line must be one JSON object"):
                 record = {column(key): value for key, value in json.loads(line).items()}
             if not pick(record):

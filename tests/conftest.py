@@ -1,4 +1,6 @@
+import json
 import os
+import random
 import shutil
 from pathlib import Path
 
@@ -10,6 +12,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 import data
 import hub
 import runs
+import train
 from batches import encode
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -90,11 +93,92 @@ def make_run(tiny):
     return make
 
 
+def write_keywords(path, rows=400, misleading=False):
+    """Texts of ten words, of which "happy" or "sad" alone decides the label: easy enough for the tiny encoder.
+
+    The highlight is that word. If `misleading`, it is the first five words, which tell nothing.
+    """
+    rng, lines = random.Random(0), ["text,label,explanation"]
+    for _ in range(rows):
+        word, label = rng.choice([("happy", "good"), ("sad", "bad")])
+        first, last = rng.choices(data.PEOPLE, k=5), rng.choices(data.LOOKS, k=4)
+        last.insert(rng.randrange(5), word if misleading else f"*{word}*")
+        lines.append(f"{' '.join([f'*{w}*' if misleading else w for w in first] + last)},{label},it says {word}")
+    path.write_text("\n".join(lines) + "\n")
+    return str(path)
+
+
+def train_quickly(folder, encoder, dataset, *flags):
+    quick = "--preset laptop --device cpu --dtype float32 --lr 1e-2 --epochs 4".split()
+    train.main([*quick, "--encoder", encoder, "--dataset", dataset, "--out", str(folder), *flags])
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def keywords(tmp_path_factory):
+    return write_keywords(tmp_path_factory.mktemp("data") / "keywords.csv")
+
+
+@pytest.fixture(scope="session")
+def keyword_run(tmp_path_factory, tiny, keywords):
+    return train_quickly(tmp_path_factory.mktemp("runs") / "keywords", tiny, keywords)
+
+
+@pytest.fixture(scope="session")
+def nli_run(tmp_path_factory, tiny):
+    return train_quickly(tmp_path_factory.mktemp("runs") / "nli", tiny, "toy", "--max-steps", "5", "--eval-size", "30")
+
+
+def refusal(argv, command=train):
+    """The one line with which a command stops."""
+    with pytest.raises(SystemExit) as stop:
+        command.main([str(word) for word in argv])
+    assert "\n" not in stop.value.code
+    return stop.value.code
+
+
+def results(folder):
+    return json.loads(Path(folder, "metrics.json").read_text())
+
+
+def log(folder):
+    return [json.loads(line) for line in Path(folder, "log.jsonl").read_text().splitlines()]
+
+
+def interrupt(argv, monkeypatch, steps):
+    real, calls = train.train_step, iter(range(steps))
+
+    def step(*arguments):
+        if next(calls, None) is None:
+            raise KeyboardInterrupt
+        return real(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        patch.setattr(train, "train_step", step)
+        train.main(argv)
+
+
+def assert_same_run(a, b):
+    assert results(a)["test"] == results(b)["test"] and log(a) == log(b)
+    torch.testing.assert_close(*(runs.load_tensors(Path(f, "model.pt")) for f in (a, b)), atol=0, rtol=0)
+    assert sorted(os.listdir(a)) == sorted(os.listdir(b))
+
+
+def gradients(module):
+    return torch.cat([p.grad.flatten() if p.grad is not None else torch.zeros(p.numel()) for p in module.parameters()])
+
+
 EXAMPLES = [  # of unequal lengths, with words of several pieces, a row with no highlight and a single text
     data.Example(("the baker was happy today", "unhappily, he was sad."), 2, (b"\0\0\0\1\0", b"\1\0\0\1")),
     data.Example(("zebras", "run"), 1, (b"\0", b"\1")),
     data.Example(("a quiet nurse by the river was extraordinarily cold last night", "the nurse was cold"), 0),
     data.Example(("one text alone [SEP] here",), 0, (b"\0\1\0\0\0",)),
+]
+
+
+QUESTIONS = [
+    data.Example(("who was happy today",), 1, (b"\0\0\1\0",), ("the baker", "zebras by the river", "nurse")),
+    data.Example(("was the extraordinarily quiet pilot cold at home",), 2, None, ("sad", "hot", "all day")),
 ]
 
 

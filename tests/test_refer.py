@@ -10,7 +10,7 @@ import evaluate
 import train
 from aimle import top_k_percent
 from batches import collate
-from conftest import EXAMPLES, rows_of
+from conftest import EXAMPLES, QUESTIONS, gradients, rows_of
 from data import Example
 from evaluate import OWN, pick_explainers, score
 from refer import plausibility_loss
@@ -23,10 +23,6 @@ def retyped(run, example, keep):
     return run.model.task(collate(rows_of(run, [Example(texts, example.label)])))[0]
 
 
-def gradients(module):
-    return torch.cat([p.grad.flatten() if p.grad is not None else torch.zeros(p.numel()) for p in module.parameters()])
-
-
 @pytest.mark.parametrize("share", [0, 0.3, 0.7, 1])
 def test_deleting_words_is_never_having_typed_them(make_run, share):
     run = make_run()
@@ -34,6 +30,18 @@ def test_deleting_words_is_never_having_typed_them(make_run, share):
     keep = (torch.rand(batch.words.shape) < share).float()
     expected = [retyped(run, example, k) for example, k in zip(EXAMPLES, keep, strict=True)]
     torch.testing.assert_close(run.model.task(batch, keep), torch.stack(expected))
+
+
+@pytest.mark.parametrize("share", [0, 0.5, 1])
+def test_a_choice_is_rated_beside_the_question_and_never_removed(make_run, share):
+    run = make_run(labels=("A", "B", "C"), shape=(1, 3))
+    batch = collate(rows_of(run, QUESTIONS))
+    assert batch.words.sum(1).tolist() == [4, 8]  # the question's alone
+    keep = (torch.rand(batch.words.shape) < share).float()
+    for example, kept, logits in zip(QUESTIONS, keep, run.model.task(batch, keep), strict=True):
+        pairs = [Example((example.texts[0], choice), 0) for choice in example.choices]
+        kept = [*kept[: len(example.texts[0].split())], *[1] * 9]
+        torch.testing.assert_close(logits, torch.cat([retyped(run, pair, kept) for pair in pairs]))
 
 
 @pytest.mark.parametrize("ks", [(50,), (10, 50, 100)])
@@ -59,13 +67,13 @@ def test_a_batch_without_highlights_has_no_plausibility_loss(make_run):
     assert plausibility_loss(torch.randn(batch.words.shape), batch, 0.5) == 0
 
 
-@pytest.mark.parametrize("estimator", ["aimle", "none"])
+@pytest.mark.parametrize("estimator", ["aimle", "imle", "ste", "none"])
 @pytest.mark.parametrize("term", ["suff", "comp"])
 def test_faithfulness_reaches_the_extractor_through_the_estimator_alone(make_run, toy, term, estimator):
     run = make_run(estimator=estimator)
     run.model.train().loss(collate(rows_of(run, toy.train[:32])))[term].backward()
     assert gradients(run.model.extractor).isfinite().all()
-    assert gradients(run.model.extractor).any() == (estimator == "aimle")
+    assert gradients(run.model.extractor).any() == (estimator != "none")
 
 
 def test_the_task_model_is_not_trained_to_fail_on_the_rest(make_run):

@@ -19,7 +19,7 @@ import runs
 import settings
 import train
 from batches import encode
-from conftest import EXAMPLES, ROOT, real_file
+from conftest import EXAMPLES, ROOT, assert_same_run, interrupt, log, real_file, refusal, results
 from evaluate import OWN, pick_explainers, predict, score
 
 RATIONALE_KEYS = {"comp", "suff", "token_f1", "token_f1_micro", "iou_f1", "auprc", "by_k", "paper"}
@@ -31,40 +31,6 @@ def flags(tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rest = "--preset laptop --device cpu --train-size 36 --batch-size 8 --eval-size 20 --epochs 3 --lr 1e-3"
     return ["--encoder", tiny, *rest.split()]
-
-
-def results(folder):
-    return json.loads(Path(folder, "metrics.json").read_text())
-
-
-def log(folder):
-    return [json.loads(line) for line in Path(folder, "log.jsonl").read_text().splitlines()]
-
-
-def refusal(argv):
-    with pytest.raises(SystemExit) as stop:
-        train.main(argv)
-    assert "\n" not in stop.value.code
-    return stop.value.code
-
-
-def interrupt(argv, monkeypatch, steps):
-    real, calls = train.train_step, iter(range(steps))
-
-    def step(*arguments):
-        if next(calls, None) is None:
-            raise KeyboardInterrupt
-        return real(*arguments)
-
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
-        patch.setattr(train, "train_step", step)
-        train.main(argv)
-
-
-def assert_same_run(a, b):
-    assert results(a)["test"] == results(b)["test"] and log(a) == log(b)
-    torch.testing.assert_close(*(runs.load_tensors(Path(f, "model.pt")) for f in (a, b)), atol=0, rtol=0)
-    assert sorted(os.listdir(a)) == sorted(os.listdir(b))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
