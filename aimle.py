@@ -48,15 +48,9 @@ class AIMLE(nn.Module):
     flips: Tensor
 
     def __init__(
-        self,
-        noise: float = 1.0,
-        target: float = 4.0,
-        row: float = 20.0,
-        beta: float = 0.5,
-        beta_step: float = 0.02,
-        central: bool = True,
-        centre: bool = True,
-    ) -> None:
+        self, noise: float = 1.0, target: float = 4.0, row: float = 20.0, beta: float = 0.5, beta_step: float = 0.02,
+        central: bool = True, centre: bool = True,
+    ) -> None:  # fmt: skip
         super().__init__()
         self.noise, self.target, self.row, self.beta_step = noise, target, row, beta_step
         self.central, self.centre = central, centre

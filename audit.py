@@ -35,12 +35,11 @@ def find_judge(run: runs.Run, run_folder: Path, folder: Path | None, data_dir: s
     """Load the judge, after training it if it is not there. Runs with the same data and recipe share one."""
     ours = run.model.settings
     given = {name: getattr(ours, name) for name in SHARED}
-    if ours.method in ("pte", "etp"):
+    if run.model.writes:
         given = {name: given[name] for name in ("dataset", "preset", "train_size", "max_steps")}
     given["seed"] = ours.seed if Path(ours.dataset).is_absolute() else 0  # it splits a user's file
-    name = f"judge-{runs.short_name(ours.dataset)}-{zlib.crc32(json.dumps(given).encode()):08x}"
-    folder = folder or run_folder.resolve().parent / name
-    if (folder / runs.SETTINGS).exists() and (method := runs.describe(folder).settings.method) != "judge":
+    folder = folder or run_folder.resolve().parent / f"judge-{zlib.crc32(json.dumps(given).encode()):08x}"
+    if (folder / runs.SETTINGS).exists() and (method := runs.describe(folder)[0].method) != "judge":
         raise UserError(f"{folder}: is a {method} run; --judge needs one of --method judge, or a new folder")
     if not (folder / runs.METRICS).exists():
         notice(f"training the judge, once, in {folder}")
@@ -103,15 +102,10 @@ def judgement(found: dict[str, dict[str, float]], n: int, reads_rationale: bool)
             f"judge only {own['judge_on_rationale']:.0%}, so the choice of words tells the run more than they say."
         )
     ours, chance = (x["judge_on_rationale"] - x["judge_on_rest"] for x in (own, random))
-    judged = (
-        f"the judge gets {own['judge_on_rationale']:.0%} right from them and {own['judge_on_rest']:.0%} from the rest"
-    )
+    judged = f"the judge gets {own['judge_on_rationale']:.0%} right from them, {own['judge_on_rest']:.0%} from the rest"
     if ours - chance < 2 * error or own["comp"] - own["suff"] <= random["comp"] - random["suff"]:
-        return (
-            "uninformative",
-            f"There is no sign of gaming, but the rationales do not clearly beat random ones: {judged}.",
-        )
-    return "faithful", f"The rationales hold the evidence, and there is no sign of gaming: {judged}."
+        return "uninformative", f"No sign of gaming, but the rationales do not clearly beat random ones: {judged}."
+    return "faithful", f"No sign of gaming, and the rationales hold the evidence: {judged}."
 
 
 def table(found: dict[str, Any]) -> str:

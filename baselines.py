@@ -20,7 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 
 from aimle import AIMLE, top_k_percent
-from batches import Batch, Schema
+from batches import Batch, Schema, send
 from model import Encoder
 from pte import EtP, PtE
 from refer import REFER, Extractor, Head, Method, TaskModel, mean, plausibility_loss
@@ -42,7 +42,7 @@ def attribute(task: TaskModel, batch: Batch, trained: bool = False, twice: bool 
 
     trained: the logits go into a loss. twice: so do the scores, which takes a second derivative.
     """
-    vectors = task.embed(batch.ids)[0]  # (S, T, D)
+    vectors = task.embed(batch.ids)[0].requires_grad_()  # (S, T, D)
     with sdpa_kernel(SDPBackend.MATH) if twice else nullcontext():  # the fused kernels have no second derivative
         logits = task(replace(batch, ids=vectors))
     (gradient,) = torch.autograd.grad(logits.amax(1).sum(), vectors, retain_graph=trained, create_graph=twice)
@@ -114,13 +114,8 @@ def gold(model: Method, batch: Batch) -> Tensor:
 
 
 Explainer = Callable[[Method, Batch], Tensor]
-EXPLAINERS: dict[str, Explainer] = {
-    "ig": integrated_gradients,
-    "gxi": gradient_x_input,
-    "loo": leave_one_out,
-    "random": random,
-    "gold": gold,
-}
+EXPLAINERS: dict[str, Explainer] = dict(ig=integrated_gradients, gxi=gradient_x_input, loo=leave_one_out)
+EXPLAINERS |= dict(random=random, gold=gold)  # the controls
 
 # REFER as printed, and UNIREX (Chan et al. 2022) -----------------------------------------------
 
@@ -208,11 +203,13 @@ class Judge(Plain):
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         keep = torch.rand(batch.words.shape) < torch.rand(len(batch.rows), 1).sqrt()  # 2/3 of the words, on average
-        return {"loss": self.task_loss(batch, self.task(batch, keep.float().to(batch.words.device)))}
+        return {"loss": self.task_loss(batch, self.task(batch, send(keep.float(), self.settings.device)))}
 
 
 class SGT(Baseline):
     """Saliency guided training (Ismail et al. 2021): predict the same from the words of highest attribution."""
+
+    fixed = Baseline.fixed | {"compile": False}  # a compiled graph takes one backward pass, and this takes two
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         whole, scores = attribute(self.task, batch, trained=True, twice=bool(self.settings.plausibility))

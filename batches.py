@@ -7,14 +7,14 @@ multiple choice, where an example is one sequence for each choice and they share
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from files import UserError
-from formats import Example, describe_shape, shape
+from formats import Example
 from tokenizer import FIRST, SECOND, Tokenizer
 
 POOL = 50  # batches sorted by length together: enough to leave little padding, few enough to stay shuffled
@@ -26,16 +26,11 @@ class Schema:
 
     tokenizer: Tokenizer
     labels: tuple[str, ...]
-    texts: int = 2  # an example
-    choices: int = 0
+    shape: tuple[int, int]  # how many texts an example has, and how many choices
 
-    def check(self, example: Example, source: str) -> None:
-        if (len(example.texts), len(example.choices)) != (self.texts, self.choices):
-            raise UserError(
-                f"{source}: has {shape(example)}, but the run reads {describe_shape(self.texts, self.choices)}"
-            )
-        if self.texts + bool(self.choices) > 2:
-            raise UserError(f"{source}: has {shape(example)}; a run reads two texts, or one with choices or a query")
+    @property
+    def multiple_choice(self) -> bool:
+        return self.shape[1] > 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,20 +102,21 @@ class Batch:
 
     def to_words(self, values: Tensor, reduce: str = "mean") -> Tensor:
         """(S, T) to (B, W): the mean, or the "sum", over each word's pieces."""
-        B, W = self.words.shape
-        out = values.new_zeros(B, 1 + W)  # column 0 takes what is no word
-        return out.scatter_reduce(1, self.word.reshape(B, -1) + 1, values.reshape(B, -1), reduce, include_self=False)[
-            :, 1:
-        ]
+        out = values.new_zeros(len(self.rows), 1 + self.words.shape[1])  # column 0 takes what is no word
+        word, values = (x.reshape(len(out), -1) for x in (self.word + 1, values))
+        return out.scatter_reduce(1, word, values, reduce, include_self=False)[:, 1:]
 
     def take(self, examples: list[int]) -> "Batch":
         """These examples, which may repeat, as a batch."""
-        B = len(self.rows)
-        by_token = {
-            n: getattr(self, n).unflatten(0, (B, -1))[examples].flatten(0, 1) for n in ("ids", "types", "word", "mask")
-        }
-        by_example = {name: getattr(self, name)[examples] for name in ("words", "gold", "labels")}
-        return replace(self, rows=[self.rows[i] for i in examples], gate=None, **by_token, **by_example)
+        names, B = ("ids", "types", "word", "mask", "words", "gold", "labels"), len(self.rows)
+        taken: Any = {name: getattr(self, name).unflatten(0, (B, -1))[examples].flatten(0, 1) for name in names}
+        return replace(self, rows=[self.rows[i] for i in examples], gate=None, **taken)
+
+
+def send(values: Any, device: str | torch.device) -> Tensor:
+    """An array, list or tensor to a device. From pinned memory, the copy does not wait for a GPU's queue."""
+    tensor = torch.as_tensor(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if "cuda" in str(device) else tensor.to(device)
 
 
 def collate(rows: Sequence[Row], device: str = "cpu", step: Sequence[Row] = ()) -> Batch:
@@ -134,16 +130,10 @@ def collate(rows: Sequence[Row], device: str = "cpu", step: Sequence[Row] = ()) 
     tokens[:, mask] = np.concatenate([row.tokens for row in rows], axis=1)
     gold[words] = np.concatenate([row.gold for row in rows])
     labels = np.array([row.example.label for row in rows], np.int64)
-    ids, types, word = tokens
-    arrays = {"ids": ids, "types": types, "word": word, "mask": mask, "words": words, "gold": gold, "labels": labels}
+    tensors: Any = [send(array, device) for array in (*tokens, mask, words, gold, labels)]
     rated = [row.gold for row in step or rows if row.gold.any()]
-    return Batch(
-        rows,
-        **{name: torch.from_numpy(array).to(device) for name, array in arrays.items()},
-        examples=len(step or rows),
-        rated_words=sum(map(len, rated)),
-        gold_words=sum(int(marks.sum()) for marks in rated),
-    )
+    counts: Any = len(step or rows), sum(map(len, rated)), sum(int(marks.sum()) for marks in rated)
+    return Batch(rows, *tensors, *counts)
 
 
 def within_budget(rows: Sequence[Row], tokens: int) -> Iterator[list[Row]]:
@@ -156,7 +146,8 @@ def within_budget(rows: Sequence[Row], tokens: int) -> Iterator[list[Row]]:
             yield part
             part, width = [], row.size
         part.append(row)
-    yield part
+    if part:
+        yield part
 
 
 def by_length(rows: Sequence[Row], batch_size: int, rng: np.random.Generator) -> list[list[Row]]:

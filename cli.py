@@ -18,14 +18,12 @@ MOST_STEPS = 4096
 def parser(description: str | None, dtype: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run", type=Path, help="a folder that train.py wrote")
-    parser.add_argument(
-        "--k", type=int, action="append", help="percent of the words; one or several (default: the run's)"
-    )
+    parser.add_argument("--k", type=int, action="append", help="one or more percentages of words (default: the run's)")
     parser.add_argument("--explainer", choices=list(EXPLAINERS), help="in place of the run's own ranking")
     parser.add_argument("--steps", type=int, help=f"of --explainer ig (default: {IG_STEPS})")
     parser.add_argument("--eval-size", type=int, help="use a seeded sample of at most this many rows")
     parser.add_argument("--data-dir", help="where data is kept (default: $REFER_DATA, else ~/.cache/nanorefer)")
-    parser.add_argument("--device", default="auto", help="cpu, cuda or cuda:N")
+    parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:N or mps")
     parser.add_argument("--dtype", default=dtype, choices=["auto", BF16, FP32], help=f"default: {dtype}")
     return parser
 
@@ -49,10 +47,7 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argpar
 def check_outputs(outputs: Sequence[Path | None], run: Path, source: str | None) -> None:
     """Before the work is done: each output can be written, and takes the place of nothing that is read."""
     taken = {(run / name).resolve() for name in runs.FILES} | {Path(source or run).resolve()}
-    if source and Path(source).is_dir():
-        taken |= {
-            path.resolve() for path in Path(source).iterdir() if re.match("train|val|dev|test|docs", path.name.lower())
-        }
+    taken |= {p.resolve() for p in Path(source or run).glob("*") if re.match("train|val|dev|test|docs", p.name.lower())}
     for path in filter(None, outputs):
         if path.resolve() in taken or path.is_dir():
             raise UserError(f"{path} is a folder, an input or another output; choose another name")

@@ -4,7 +4,8 @@ Shapes: N examples, C classes, W words of one example.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import metrics
+import ranks
 from aimle import top_k_percent
 from baselines import EXPLAINERS, IG_STEPS, Explainer, completeness_gap, integrated_gradients
 from batches import Batch, Row, collate, within_budget
@@ -25,6 +27,7 @@ from refer import Method, delete
 from settings import autocast
 
 OWN = "own"  # the ranking that a method makes itself
+Explainers = dict[str, Explainer]
 
 
 @dataclass
@@ -34,7 +37,7 @@ class Ranking:
     scores: ndarray  # (W,)
     selected: dict[int, ndarray] = field(default_factory=dict)  # by k: (W,) bool
     cut: dict[int, ndarray] = field(default_factory=dict)  # by k: (3, C) probabilities on x, on r, and on x \ r
-    gap: tuple[float, float] | None = None  # of integrated gradients: see `completeness_gap`
+    gap: list[float] | None = None  # of integrated gradients: see `completeness_gap`
 
 
 @dataclass
@@ -45,7 +48,7 @@ class Prediction:
     sentence: Sentence | None
 
 
-def pick_explainers(model: Method, name: str | None = None, steps: int = IG_STEPS) -> dict[str, Explainer]:
+def pick_explainers(model: Method, name: str | None = None, steps: int = IG_STEPS) -> Explainers:
     """The explainer of that name, or else the method's own, if it has one."""
     if name in ("ig", "gxi") and not isinstance(model.task, nn.Module):
         raise UserError(f"--explainer {name} needs a gradient, and none passes through a sentence; try loo")
@@ -53,16 +56,14 @@ def pick_explainers(model: Method, name: str | None = None, steps: int = IG_STEP
         return {name: lambda model, batch: integrated_gradients(model, batch, steps)}
     if name:
         return {name: EXPLAINERS[name]}
-    return {} if isinstance(model, PtE) else {OWN: lambda model, batch: model.scores(batch)}
+    return {} if model.writes else {OWN: lambda model, batch: model.scores(batch)}
 
 
 def probabilities(logits: Tensor) -> ndarray:
     return logits.float().softmax(-1).cpu().double().numpy()
 
 
-def predict_batch(
-    model: Method, batch: Batch, explainers: Mapping[str, Explainer], cuts: Sequence[int]
-) -> list[Prediction]:
+def predict_batch(model: Method, batch: Batch, explainers: Explainers, cuts: Sequence[int]) -> list[Prediction]:
     seen, known = batch, {}
     if model.reads_rationale:  # then that is all of x that there is to classify, or to explain after the fact
         known[OWN] = model.scores(batch)
@@ -80,11 +81,8 @@ def predict_batch(
     for name, explainer in explainers.items():
         scores = known[name] if name in known else explainer(model, seen)
         rankings = [Ranking(values[:n]) for values, n in zip(scores.cpu().numpy(), lengths, strict=True)]
-        if name == "ig":
-            for ranking, gap in zip(
-                rankings, torch.stack(completeness_gap(model, seen, scores), 1).tolist(), strict=True
-            ):
-                ranking.gap = tuple(gap)
+        for i, gap in enumerate(torch.stack(completeness_gap(model, seen, scores), 1).tolist() if name == "ig" else []):
+            rankings[i].gap = gap
         previous = None
         for k in sorted({*cuts, *model.settings.k}):
             r = top_k_percent(scores, batch.words, k)
@@ -101,22 +99,20 @@ def predict_batch(
 
 @torch.no_grad()
 def predict(
-    model: Method, rows: Sequence[Row], explainers: Mapping[str, Explainer], cuts: Sequence[int] = (), bar: Any = None
+    model: Method, rows: Sequence[Row], explainers: Explainers, cuts: Sequence[int] = (), done: Callable | None = None
 ) -> list[Prediction]:
-    """Classify and explain each row, and classify it again cut at each k in `cuts`. `bar` counts the rows."""
+    """Classify and explain each row, and classify it again cut at each k in `cuts`. `done` is told of the progress."""
     settings, predictions = model.eval().settings, []
-    order = np.argsort([row.size for row in rows], kind="stable")
-    with (
-        autocast(settings),
-        tqdm(None, "evaluating", len(rows), False, disable=True if bar is not None else None) as own,
-    ):
+    order = np.argsort([row.size for row in rows], kind="stable")[ranks.RANK :: ranks.WORLD].tolist()
+    bar = tqdm(None, "evaluating", len(order), leave=False, disable=bool(done) or not ranks.MAIN or None)
+    with autocast(settings), bar, torch.compiler.set_stance("force_eager") if settings.compile else nullcontext():
         for part in within_budget([rows[i] for i in order], settings.batch_tokens):
             predictions += predict_batch(model, collate(part, settings.device), explainers, cuts)
-            (own if bar is None else bar).update(len(part))
-    return [predictions[i] for i in order.argsort()]
+            (done or bar.update)(len(part))
+    return [prediction for _, prediction in sorted(ranks.gather(list(zip(order, predictions, strict=True))))]
 
 
-def test(model: Method, rows: Sequence[Row], explainers: Mapping[str, Explainer]) -> list[Prediction]:
+def test(model: Method, rows: Sequence[Row], explainers: Explainers) -> list[Prediction]:
     """The predictions behind every figure: at every k, and with the random control."""
     control = {"random": EXPLAINERS["random"]} if explainers else {}
     return predict(model, rows, {**explainers, **control}, sorted({*metrics.AOPC_KS, *model.settings.k}))
@@ -199,10 +195,8 @@ def score_ranking(rows: Sequence[Row], rankings: Sequence[Ranking], run_ks: Sequ
 
 def score_sentences(predictions: Sequence[Prediction]) -> dict[str, float]:
     said = [(p.sentence, p.row.example, int(p.probabilities.argmax())) for p in predictions if p.sentence]
-    figures = {
-        "copy_rate": metrics.copy_rate([s.text for s, _, _ in said], [e.texts[-1] for _, e, _ in said]),
-        "label_recovery": float(np.mean([s.recovered == label for s, _, label in said])),
-    }
+    figures = {"copy_rate": metrics.copy_rate([s.text for s, _, _ in said], [e.texts[-1] for _, e, _ in said])}
+    figures["label_recovery"] = float(np.mean([s.recovered == label for s, _, label in said]))
     if explained := [(s, e) for s, e, _ in said if e.explanations]:
         loss = metrics.ratio(sum(s.gold_loss for s, _ in explained), sum(s.gold_tokens for s, _ in explained))
         references = [e.explanations[:2] for _, e in explained]  # the third person is kept to compare with

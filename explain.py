@@ -13,23 +13,21 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-import torch
 from tqdm import tqdm
 
 import cli
 import data
 import runs
 from baselines import IG_STEPS
-from batches import collate, within_budget
 from evaluate import pick_explainers, predict
-from explanation import Explanation, explanation, page
-from files import UserError, command, notice, write_text
+from explanation import Explanation, page
+from files import UserError, command, write_text
 from formats import Example
-from pte import PtE
-from settings import FP32, autocast
+from settings import FP32
 
-CHUNK = 2048  # examples that are sorted by length together, and held at a time
+CHUNK = 2048  # examples that are sorted by length together
 
 
 class Explainer:
@@ -39,18 +37,12 @@ class Explainer:
     """
 
     def __init__(
-        self,
-        run: str | Path,
-        k: int | Sequence[int] | None = None,
-        explainer: str | None = None,
-        steps: int = IG_STEPS,
-        say: str | Path | None = None,
-        device: str = "auto",
-        dtype: str = FP32,
-    ) -> None:
+        self, run: str | Path, k: int | Sequence[int] | None = None, explainer: str | None = None,
+        steps: int = IG_STEPS, say: str | Path | None = None, device: str = "auto", dtype: str = FP32,
+    ) -> None:  # fmt: skip
         self.run = runs.load(run, device, dtype, [k] if isinstance(k, int) else k)
         self.explainers = pick_explainers(self.run.model, explainer, steps)
-        self.speaker = runs.load(say, device, dtype) if say else None
+        self.speaker: Any = runs.load(say, device, dtype) if say else None
         if self.speaker and self.speaker.model.settings.method != "pte":
             raise UserError(f"{say}: is a {self.speaker.model.settings.method} run; --say needs one of --method pte")
         if self.speaker and self.speaker.labels != self.run.labels:
@@ -69,39 +61,24 @@ class Explainer:
     def example(self, texts: Sequence[str]) -> Example:
         if bad := [text for text in texts if not isinstance(text, str) or not text.strip()]:
             raise UserError(f"the input: {bad[0]!r} is not a text with a word in it"[:200])
-        split = self.run.model.schema.texts if self.run.model.schema.choices else len(texts)
+        split = 1 if self.run.model.schema.shape[1] else len(texts)
         return Example(tuple(texts[:split]), choices=tuple(texts[split:]))
 
     def stream(self, examples: Sequence[Example], source: str = "the input") -> Iterator[Explanation]:
         if "gold" in self.explainers and not all(example.highlight for example in examples):
             raise UserError(f"{source}: --explainer gold needs *marked* words in every row")
-        model, truncated = self.run.model, 0
-        with tqdm(None, "explaining", len(examples), unit="row", disable=len(examples) < 2, delay=0.5) as bar:
-            for start in range(0, len(examples), CHUNK):
-                rows = self.run.encode(examples[start : start + CHUNK], source)
-                truncated += sum(row.truncated for row in rows)
-                predictions = predict(model, rows, self.explainers, bar=bar)
-                results = [explanation(p, self.run.labels, model.settings.k) for p in predictions]
+        model, rows = self.run.model, self.run.encode(examples, source)
+        with tqdm(None, "explaining", len(rows), unit="row", disable=len(rows) < 2, delay=0.5) as bar:
+            for start in range(0, len(rows), CHUNK):
+                predictions = predict(model, rows[start : start + CHUNK], self.explainers, done=bar.update)
+                results = [Explanation(p, self.run.labels, model.settings.k) for p in predictions]
                 if self.speaker:
-                    labels = [int(p.probabilities.argmax()) for p in predictions]
-                    told = [replace(row.example, label=label) for row, label in zip(rows, labels, strict=True)]
-                    results = [replace(r, sentence=s) for r, s in zip(results, say(self.speaker, told), strict=True)]
+                    told = [replace(p.row.example, label=int(p.probabilities.argmax())) for p in predictions]
+                    sentences = self.speaker.model.say(self.speaker.encode(told, f"{source}, for --say"))
+                    for result, sentence in zip(results, sentences, strict=True):
+                        result.sentence = sentence
                 bar.clear()
                 yield from results
-        if truncated:
-            notice(f"{source}: {truncated:,} of {len(examples):,} truncated to {self.run.max_length} tokens")
-
-
-@torch.no_grad()
-def say(run: runs.Run, examples: Sequence[Example]) -> list[str]:
-    """A PtE run's sentence for each example's label, whichever it would have chosen itself."""
-    model, sentences = run.model, []
-    assert isinstance(model, PtE)
-    for part in within_budget(run.encode(examples, "the input, for --say"), model.settings.batch_tokens):
-        batch = collate(part, model.settings.device)
-        with autocast(model.settings):
-            sentences += model.write(batch, model.writer.read(batch), batch.labels)
-    return sentences
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -122,9 +99,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         else:
             examples = [explainer.example(args.texts)]
         colour, kept = sys.stdout.isatty() and not os.environ.get("NO_COLOR"), []
-        for i, result in enumerate(
-            explainer.stream(data.sample(examples, args.eval_size, 0), args.file or "the input")
-        ):
+        examples = data.sample(examples, args.eval_size, 0)
+        for i, result in enumerate(explainer.stream(examples, args.file or "the input")):
             print(json.dumps(result.as_dict()) if args.json else "\n" * bool(i) + result.text(colour))
             kept += [result] * bool(args.html)
         if args.html:

@@ -9,7 +9,7 @@ from typing import Any
 
 from evaluate import Prediction
 from files import printable
-from formats import NON_ENTAILMENT
+from formats import NO_LABEL, NON_ENTAILMENT
 
 SHADES = (231, 230, 229, 228, 227, 220, 214)  # of a terminal's 256 colours: white to orange
 
@@ -21,42 +21,42 @@ class Word:
     start: int  # texts[segment][start:end] is the word
     end: int
     score: float | None  # None if the word was truncated away, or if the method ranks no words
-    selected_at: tuple[int, ...]  # the k whose top k% hold it
+    selected: bool  # at the largest k
+    selected_at: list[int]  # each k whose top k% hold it
     gold: bool  # whether people highlighted it
 
-    @property
-    def selected(self) -> bool:
-        return bool(self.selected_at)
 
-
-@dataclass(frozen=True, repr=False)
 class Explanation:
-    texts: tuple[str, ...]
-    label: str
-    probabilities: dict[str, float]
-    words: list[Word]
-    ks: tuple[int, ...] = ()
-    choices: tuple[str, ...] = ()
-    truncated: bool = False
-    gold_label: str | None = None
-    correct: bool | None = None
-    sentence: str | None = None
-    gold_sentence: str | None = None
-    completeness_gap: float | None = None  # of integrated gradients, in logits
+    """A label, its `probabilities`, the scored `words`, and from PtE or EtP a `sentence`."""
+
+    def __init__(self, prediction: Prediction, labels: Sequence[str], ks: Sequence[int]) -> None:
+        row, example, best = prediction.row, prediction.row.example, int(prediction.probabilities.argmax())
+        ranking = next(iter(prediction.rankings.values()), None)
+        self.texts, self.choices, self.truncated = example.texts, example.choices, row.truncated
+        self.ks = tuple(ks) if ranking else ()
+        self.label, self.probabilities = labels[best], dict(zip(labels, prediction.probabilities.tolist(), strict=True))
+        self.gold_label = (*labels, NON_ENTAILMENT)[example.label] if example.label >= 0 else None
+        self.wrong = best == 0 if example.label == len(labels) else example.label not in (best, NO_LABEL)
+        self.sentence = prediction.sentence.text if prediction.sentence else None
+        self.gold_sentences = example.explanations
+        self.completeness_gap = ranking.gap[0] if ranking and ranking.gap else None  # of integrated gradients
+        self.words: list[Word] = []
+        for segment, text in enumerate(example.texts):
+            for i, match in enumerate(re.finditer(r"\S+", text)):  # the same words as str.split()
+                w, score, at = sum(row.lengths[:segment]) + i, None, list[int]()
+                if ranking and i < row.lengths[segment]:
+                    score, at = float(ranking.scores[w]), [k for k in ks if ranking.selected[k][w]]
+                gold = bool(example.highlight and example.highlight[segment][i])
+                self.words.append(Word(match[0], segment, *match.span(), score, bool(at), at, gold))
 
     def as_dict(self) -> dict[str, Any]:
         """A record of `explain.py --json`."""
         keys = ["text", "segment", "start", "end", "score", "selected", *["selected_at"] * (len(self.ks) > 1)]
-        record: dict[str, Any] = {"label": self.label, "probabilities": self.probabilities, "texts": self.texts}
-        record["words"] = [{key: getattr(word, key) for key in keys} for word in self.words]
-        optional = {
-            "choices": self.choices or None,
-            "truncated": self.truncated or None,
-            "gold_label": self.gold_label,
-            "explanation": self.sentence,
-            "completeness_gap": self.completeness_gap,
-        }
-        return record | {key: value for key, value in optional.items() if value is not None}
+        words = [{key: getattr(word, key) for key in keys} for word in self.words]
+        record = dict(label=self.label, probabilities=self.probabilities, texts=self.texts, words=words)
+        optional = dict(choices=self.choices or None, truncated=self.truncated or None, gold_label=self.gold_label)
+        others = dict(explanation=self.sentence, completeness_gap=self.completeness_gap)
+        return {key: value for key, value in {**record, **optional, **others}.items() if value is not None}
 
     def named(self, label: str) -> str:
         """A label, and in multiple choice the answer that it stands for."""
@@ -73,8 +73,7 @@ class Explanation:
             yield "choices" if len(self.choices) > 1 else "query", " | ".join(self.choices)
         if self.sentence is not None:
             yield "because", self.sentence
-            if self.gold_sentence:
-                yield "human", self.gold_sentence
+            yield from (("human", sentence) for sentence in self.gold_sentences[:1])
         if self.completeness_gap is not None:
             yield "gap", f"{self.completeness_gap:+.3f} logits between the scores' sum and f(x) - f(blank)"
         if self.truncated:
@@ -106,7 +105,7 @@ class Explanation:
         return " ".join(shown[:limit]) + " ..." * (len(shown) > len(shown[:limit]))
 
     def html(self) -> str:
-        heats, wrong = self.heats(), self.correct is False
+        heats, wrong = self.heats(), self.wrong
         heading = f"<b>{safe(self.named(self.label))}</b> p = {self.probabilities[self.label]:.2f}"
         if self.gold_label:
             heading += f" <span>{'✗ wrong' if wrong else '✓ right'}; gold: {safe(self.named(self.gold_label))}</span>"
@@ -123,37 +122,6 @@ class Explanation:
         """What a notebook shows. MathJax must not take the user's dollar signs for a formula."""
         return f'<style>{STYLE}</style><div class="tex2jax_ignore mathjax_ignore">{self.html()}</div>'
 
-
-def explanation(prediction: Prediction, labels: Sequence[str], ks: Sequence[int]) -> Explanation:
-    row, example, best = prediction.row, prediction.row.example, int(prediction.probabilities.argmax())
-    ranking = next(iter(prediction.rankings.values()), None)
-    scores, words = ranking.scores.tolist() if ranking else [], []
-    selected = {k: ranking.selected[k].tolist() for k in ks} if ranking else {}
-    for segment, text in enumerate(example.texts):
-        first = sum(row.lengths[:segment])
-        for i, match in enumerate(re.finditer(r"\S+", text)):  # the same words as str.split()
-            read = bool(ranking) and i < row.lengths[segment]
-            at = tuple(k for k in selected if read and selected[k][first + i])
-            gold = bool(example.highlight and example.highlight[segment][i])
-            words.append(Word(match[0], segment, *match.span(), scores[first + i] if read else None, at, gold))
-    labelled = example.label >= 0
-    return Explanation(
-        example.texts,
-        labels[best],
-        dict(zip(labels, prediction.probabilities.tolist(), strict=True)),
-        words,
-        tuple(selected),
-        example.choices,
-        row.truncated,
-        gold_label=(*labels, NON_ENTAILMENT)[example.label] if labelled else None,
-        correct=(best > 0 if example.label == len(labels) else best == example.label) if labelled else None,
-        sentence=prediction.sentence.text if prediction.sentence else None,
-        gold_sentence=next(iter(example.explanations), None),
-        completeness_gap=ranking.gap[0] if ranking and ranking.gap else None,
-    )
-
-
-# HTML ------------------------------------------------------------------------------------------
 
 STYLE = """
 .refer { font: 16px/2.1 system-ui, sans-serif; color: #1b1b1b; background: #fff; max-width: 56em; margin: 1em auto;
@@ -186,11 +154,8 @@ def word_html(word: Word, heat: float, ranked: bool) -> str:
 
 def page(title: str, explanations: Sequence[Explanation]) -> str:
     """A page that loads nothing and runs nothing."""
-    legend = ""
-    if explanations[0].ks:
-        legend = (
-            f'Darker is a higher score. <span class="top">Boxed</span> words are the top {max(explanations[0].ks)}%. '
-        )
+    boxed = 'Darker is a higher score. <span class="top">Boxed</span> words are the top {}%. '
+    legend = "".join(boxed.format(k) for k in explanations[0].ks[-1:])
     if any(word.gold for e in explanations for word in e.words):
         legend += '<span class="gold">Underlined</span> words are those that people highlighted.'
     return f"""<!doctype html>

@@ -2,21 +2,20 @@
 
 import gzip
 import hashlib
-import http.client
 import json
 import os
 import re
-import shutil
 import sys
 import tarfile
 import tempfile
 import urllib.request
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+import torch
 from tqdm import tqdm
 
 
@@ -43,11 +42,13 @@ def command(interrupted: str = "interrupted") -> Iterator[None]:
         sys.stdout.flush()
     except UserError as error:
         sys.exit(printable(f"error: {error}"))
+    except torch.OutOfMemoryError:
+        sys.exit("error: out of memory; lower --batch-tokens and --resume, or start again with a lower --max-length")
     except BrokenPipeError:  # as in `| head`. Python would flush, and fail, once more on the way out
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except OSError as error:
-        sys.exit(printable(f"error: {error.filename or 'cannot write'}: {cause(error)}"))
+        sys.exit(printable(f"error: {error.filename or 'cannot write'}: {cause(error)}; mend that, then try again"))
     except KeyboardInterrupt:
         print(f"\n{interrupted}", file=sys.stderr)
         sys.exit(130)
@@ -80,6 +81,10 @@ def atomic(path: Path) -> Iterator[IO[bytes]]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
+        raise UserError(
+            f"{path}: cannot be written ({cause(error)}); make room, and run it again or --resume"
+        ) from error
     finally:
         partial.unlink(missing_ok=True)
 
@@ -93,40 +98,31 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 
-def sha256(path: Path | str, opener: Callable[..., Any] = open) -> str:
-    with opener(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def existing(path: Path) -> Path | None:
     """The file at `path`, or its gzipped copy beside it."""
     return next((local for local in (path, path.with_name(path.name + ".gz")) if local.exists()), None)
 
 
 def fetch(url: str, path: Path, checksum: str | None, advice: str = "") -> Path:
-    """The file at `path`, plain or gzipped. If it is not there, it is downloaded."""
-    if not (local := existing(path)):
-        download(url, path, checksum, advice)
-        return path
-    with reading(local, "delete it to download it again"):
-        if checksum and sha256(local, open if local == path else gzip.open) != checksum:
-            notice(f"{local}: not the publisher's file (another checksum); using it as it is")
-    return local
-
-
-def download(url: str, path: Path, checksum: str | None, advice: str) -> None:
-    """Fetch `url` to `path`, which appears only if it is whole: by its SHA-256 if that is known, else by its length."""
-    try:
+    """The file at `path`, plain or gzipped. If it is not there it is downloaded, and appears only if it is whole."""
+    if local := existing(path):
+        with (
+            reading(local, "delete it to download it again"),
+            (open if local == path else gzip.open)(local, "rb") as file,
+        ):
+            if checksum and hashlib.file_digest(file, "sha256").hexdigest() != checksum:
+                notice(f"{local}: not the publisher's file (another checksum); using it as it is")
+        return local
+    with reading(url, f"download it yourself and save it as {path}{advice}"):
+        with urllib.request.urlopen(url, timeout=30) as response:
+            size = int(response.headers.get("Content-Length", 0))
+            content = b"".join(tqdm(iter(lambda: response.read(2**20), b""), path.name, -(-size // 2**20), unit="MiB"))
+        if len(content) < size or checksum not in (None, hashlib.sha256(content).hexdigest()):
+            raise OSError("wrong checksum: the file was cut short or has changed")
         path.parent.mkdir(parents=True, exist_ok=True)
-        with urllib.request.urlopen(url, timeout=30) as response, atomic(path) as file:
-            size = int(response.headers.get("Content-Length", 0)) or None
-            with tqdm.wrapattr(response, "read", total=size, desc=path.name) as stream:
-                shutil.copyfileobj(stream, file)
-            file.flush()
-            if sha256(file.name) != checksum if checksum else file.tell() < (size or 0):
-                raise OSError("wrong checksum: the file was cut short or has changed")
-    except (OSError, http.client.HTTPException) as error:
-        raise UserError(f"could not download {url} ({cause(error)}); save it as {path}{advice}") from error
+    with atomic(path) as file:
+        file.write(content)
+    return path
 
 
 @contextmanager

@@ -3,14 +3,14 @@
 import random
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from files import UserError, notice, reading
+from files import UserError, cause, notice, reading
 from tables import NoHeader, Record, open_text, read_table, suffix
 
 NLI_LABELS = ("entailment", "neutral", "contradiction")
@@ -29,6 +29,15 @@ class Example:
     subset: str = ""  # accuracy is also given for each subset
     family: str = ""  # the same for an original and its edits
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.texts), len(self.choices)
+
+
+def in_words(shape: tuple[int, int]) -> str:
+    texts, choices = shape
+    return f"{texts} text{'s' * (texts != 1)}" + {0: "", 1: " and a query"}.get(choices, f" and {choices} choices")
+
 
 @dataclass(frozen=True)
 class Dataset:
@@ -39,7 +48,7 @@ class Dataset:
     test: list[Example]
 
 
-# Columns ---------------------------------------------------------------------------------------
+# One row ---------------------------------------------------------------------------------------
 
 LABEL_COLUMNS = "label gold_label labels class classification category target sentiment answer".split()
 TEXT_COLUMNS = [  # the first that a file has
@@ -60,13 +69,12 @@ def needed_columns(names: Iterable[str], labelled: bool) -> list[str]:
 
 def cell(record: Record, *names: str) -> str:
     """The first of these columns that the row has, as text."""
-    value = next((record[name] for name in names if name in record), None)
+    name = next(filter(record.__contains__, names), "\n")
+    value = record.get(name)
     if isinstance(value, list | dict):
-        raise TypeError(f"{next(name for name in names if name in record)} is not text")
+        raise TypeError(f"{name} is not text")
     return "" if value is None or value != value else str(value)  # NaN is how pandas writes an empty cell
 
-
-# Highlights ------------------------------------------------------------------------------------
 
 # *word* or *a few words*. A star that touches a letter on its outside, or a space on its inside, is text.
 MARKED = re.compile(r"(?<![\w*])\*([^\s*]\S{0,200}?|[^\s*][^*]*[^\s*])\*(?![\w*])")
@@ -92,9 +100,6 @@ def parse_marks(text: str, marked_copies: Sequence[str]) -> bytes | None:
                 marks = [a or b == 1 for a, b in zip(marks, strip_marks(copy)[1], strict=True)]
             union = marks if union is None else [a or b for a, b in zip(union, marks, strict=True)]
     return bytes(union) if union is not None else None if marked_copies else bytes(len(words))
-
-
-# One row ---------------------------------------------------------------------------------------
 
 
 def table_example(record: Record, columns: Sequence[str]) -> Example:
@@ -153,50 +158,45 @@ def eraser_example(record: Record, documents: dict[str, str | Path]) -> Example:
     return Example(tuple(texts), NO_LABEL, highlight, split_choices(record.get("query") or ""), ids=(name, *docids))
 
 
-# One file --------------------------------------------------------------------------------------
+# Files and data sets ---------------------------------------------------------------------------
+
+Line = tuple[int, str, Example]  # its number, its label as it was written, and the rest
+SPLITS = {"train": "train(ing)?", "val": "val|valid|validation|dev", "test": "test"}
+HELD_OUT = 0.1  # the share of a training file that stands in for a missing split
 
 
-class Line(NamedTuple):
-    """An example whose label is still as it was written."""
-
-    number: int
-    label: str
-    example: Example
-
-
-def read_lines(path: Path, labelled: bool) -> Iterator[Line]:
-    wanted = "a label column and " * labelled + "text, or premise and hypothesis"
-    documents: dict[str, str | Path] = {}
+def read_lines(path: Path, labelled: bool) -> list[Line]:
+    wanted, pick = "a label column and " * labelled + "text, or premise and hypothesis", cache(needed_columns)
+    documents, lines, number = dict[str, str | Path](), [], 0
     try:
-        for number, record in read_table(path, partial(needed_columns, labelled=labelled), wanted):
-            with reading(f"{path}, line {number}", "mend or remove the row"):
-                columns = needed_columns(record, False)
-                if "evidences" in columns:
-                    example = eraser_example(record, documents := documents or eraser_documents(path.parent))
-                else:
-                    example = table_example(record, columns)
-                label = re.sub(r"^([+-]?\d+)[.,]0+$", r"\1", cell(record, *LABEL_COLUMNS).strip())  # 1.0 is 1
-            yield Line(number, label, example)
+        for number, record in read_table(path, lambda names: pick(tuple(names), labelled), wanted):
+            if "evidences" in (columns := pick(tuple(record), False)):
+                example = eraser_example(record, documents := documents or eraser_documents(path.parent))
+            else:
+                example = table_example(record, columns)
+            label = re.sub(r"^([+-]?\d+)[.,]0+$", r"\1", cell(record, *LABEL_COLUMNS).strip())  # 1.0 is 1
+            lines.append((number, label, example))
+    except (TypeError, ValueError, KeyError, AttributeError) as error:
+        raise UserError(f"{path}, line {number}: cannot be read ({cause(error)}); mend or remove the row") from error
     except NoHeader:
         if labelled or suffix(path) != ".txt":
             raise
         with reading(path, "it must be UTF-8 text"), open_text(path) as file:  # a text, or two and a tab, a line
-            for number, line in enumerate(file, 1):
-                if line.strip():
-                    yield Line(number, "", Example(tuple(line.rstrip("\r\n").split("\t"))))
+            return [(n, "", Example(tuple(t.rstrip("\r\n").split("\t")))) for n, t in enumerate(file, 1) if t.strip()]
+    # A query that is the same in every row, like "What is the sentiment?", tells nothing.
+    if len(lines) > 1 and len(lines[0][2].choices) == len({example.choices for _, _, example in lines}) == 1:
+        return [(number, label, replace(example, choices=())) for number, label, example in lines]
+    return lines
 
 
 def label_set(lines: Sequence[Line]) -> tuple[str, ...]:
     """The labels of a training file, in any letter case, each in its most common spelling."""
-    counts = Counter(line.label for line in lines)
+    counts = Counter(label for _, label, _ in lines)
     labels = {label.casefold(): label for label, _ in reversed(counts.most_common()) if label}
     # "-" and -1 mean "no label", except on a scale: beside "+", beside 1 alone, or as common as a class beside 0 and 1.
-    scale = {*labels} in ({"-1", "1"}, {"-1", "+1"}) or (
-        ({*labels} == {"-1", "0", "1"} or "-2" in labels) and counts["-1"] >= len(lines) / 20
-    )
-    for label, is_class in (("-", "+" in labels), ("-1", scale)):
-        if not is_class:
-            labels.pop(label, None)
+    common = ({*labels} == {"-1", "0", "1"} or "-2" in labels) and counts["-1"] >= len(lines) / 20
+    classes = {"-": "+" in labels, "-1": common or {*labels} in ({"-1", "1"}, {"-1", "+1"})}
+    labels = {key: label for key, label in labels.items() if classes.get(key, True)}
     return NLI_LABELS if {*labels} == {*NLI_LABELS} else tuple(labels[key] for key in sorted(labels))
 
 
@@ -217,15 +217,17 @@ def to_examples(path: Path, lines: Sequence[Line], labels: Sequence[str], labell
             raise UserError(f"{path}, line {number}: label {label[:40]!r} is none of {', '.join(labels)[:200]}")
         if not whole and not labelled:
             raise UserError(f"{path}, line {number}: a text is empty")
-        if shape(example) != shape(lines[0].example):
-            raise UserError(f"{path}, line {number}: {shape(example)}, but the first row has {shape(lines[0].example)}")
+        if example.shape != (first := lines[0][2].shape):
+            raise UserError(
+                f"{path}, line {number}: {in_words(example.shape)}, but the first row has {in_words(first)}"
+            )
         if whole and (numbers[label.casefold()] != NO_LABEL or not labelled):
             examples.append(replace(example, label=numbers[label.casefold()]))
         else:
             skipped.append(number)
     if not examples:
         raise UserError(f"{path}: no row has {'a label and ' * labelled}its text")
-    if tuple(labels) == NLI_LABELS and any(line.label in ("0", "1", "2") for line in lines):
+    if tuple(labels) == NLI_LABELS and any(label in ("0", "1", "2") for _, label, _ in lines):
         notice(f"{path}: reading the labels 0, 1, 2 as {', '.join(NLI_LABELS)}, as Hugging Face numbers them")
     if skipped:
         notice(f"{path}: skipped {len(skipped):,} rows with no text, or no label, - or -1 (first: line {skipped[0]})")
@@ -234,31 +236,8 @@ def to_examples(path: Path, lines: Sequence[Line], labels: Sequence[str], labell
     return examples
 
 
-def shape(example: Example) -> str:
-    return describe_shape(len(example.texts), len(example.choices))
-
-
-def describe_shape(texts: int, choices: int) -> str:
-    return f"{texts} text{'s' * (texts != 1)}" + {0: "", 1: " and a query"}.get(choices, f" and {choices} choices")
-
-
 def read_file(path: Path, labels: Sequence[str], labelled: bool = True) -> list[Example]:
-    return to_examples(path, without_constant_query(path, labelled), labels, labelled)
-
-
-def without_constant_query(path: Path, labelled: bool) -> list[Line]:
-    """A file's lines. A query that is the same in every row, like "What is the sentiment?", tells nothing."""
-    lines = list(read_lines(path, labelled))
-    queries = {line.example.choices for line in lines}
-    if len(lines) > 1 and len(queries) == 1 and len(queries.pop()) == 1:
-        return [line._replace(example=replace(line.example, choices=())) for line in lines]
-    return lines
-
-
-# A data set ------------------------------------------------------------------------------------
-
-SPLITS = {"train": "train(ing)?", "val": "val|valid|validation|dev", "test": "test"}
-HELD_OUT = 0.1  # the share of a training file that stands in for a missing split
+    return to_examples(path, read_lines(path, labelled), labels, labelled)
 
 
 def split_files(folder: Path) -> dict[str, Path]:
@@ -278,8 +257,8 @@ def read_dataset(path: Path, seed: int) -> Dataset:
     files = split_files(path) if path.is_dir() else {"train": path}
     if "train" not in files:
         raise UserError(f"{path}: has no train.csv, train.tsv or train.jsonl")
-    lines = without_constant_query(files["train"], True)
-    labels, choices = label_set(lines), max((len(line.example.choices) for line in lines), default=0)
+    lines = read_lines(files["train"], True)
+    labels, choices = label_set(lines), lines[0][2].shape[1] if lines else 0
     if choices > 1:
         labels = tuple(chr(ord("A") + i) for i in range(choices))
     splits: dict[str, Any] = {"train": to_examples(files["train"], lines, labels)}
@@ -293,7 +272,7 @@ def read_dataset(path: Path, seed: int) -> Dataset:
     return Dataset(path.name, labels, **splits)
 
 
-def hold_out(path: Path, examples: list[Example], total: int, seed: int) -> tuple[list[Example], list[Example]]:
+def hold_out(path: Path, examples: list[Example], total: int, seed: int) -> list[list[Example]]:
     """Rows that share a first text stay together: a premise seen in training would flatter the test."""
     keys = [" ".join(example.texts[0].casefold().split()) for example in examples]
     sizes = Counter(keys)
@@ -304,5 +283,4 @@ def hold_out(path: Path, examples: list[Example], total: int, seed: int) -> tupl
         if size < HELD_OUT * total:
             held.add(key)
             size += sizes[key]
-    sides = [[e for e, key in zip(examples, keys, strict=True) if (key in held) == side] for side in (False, True)]
-    return sides[0], sides[1]
+    return [[e for e, key in zip(examples, keys, strict=True) if (key in held) == side] for side in (False, True)]

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import hub
+from batches import send
 from files import UserError
 
 
@@ -52,7 +53,7 @@ def long_mask(p: float, dtype: torch.dtype, size: int) -> Tensor:
 
 def dropout(x: Tensor, p: float) -> Tensor:
     """F.dropout. On CPU a fresh mask costs more than the attention, so we cut one from a long, ready one."""
-    if p == 0 or x.device.type != "cpu":
+    if p == 0 or not x.is_cpu or torch.compiler.is_compiling():
         return F.dropout(x, p)
     starts = 2**22
     size = 2 ** (starts + x.numel()).bit_length()  # rounded up to a power of two, so that few are cached
@@ -65,8 +66,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, p: float, scale: float
     B, H, queries, d = q.shape
     # The CPU's fused kernel has neither dropout nor a gradient for the bias, and is slower on short inputs
     # unless there is a lone query.
-    suits = queries > 128 or (queries == 1 and not torch.is_grad_enabled())
-    if q.device.type != "cpu" or (suits and not p and not bias.requires_grad):
+    fused = not q.is_cpu or torch.compiler.is_compiling()
+    if fused or (
+        not p and not bias.requires_grad and (queries > 128 or (queries == 1 and not torch.is_grad_enabled()))
+    ):
         if bias.requires_grad and not q.requires_grad:
             q = q.detach().requires_grad_()  # CUDA prepares for a backward pass only if q, k or v asks for one
         return F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype), p, scale=scale)
@@ -206,11 +209,8 @@ class Encoder(nn.Module):
         p = self.dropout if self.training else 0.0
         if self.config.family != "bert":
             types = torch.zeros_like(types)  # RoBERTa and BigBird were pre-trained on type 0 alone
-        x = (
-            (ids if ids.is_floating_point() else self.tokens(ids))
-            + self.types(types)
-            + self.positions.weight[: mask.shape[1]]
-        )
+        x = ids if ids.is_floating_point() else self.tokens(ids)
+        x = x + self.types(types) + self.positions.weight[: mask.shape[1]]
         x = self.norm(dropout(x, p)) if self.config.family == "big_bird" else dropout(self.norm(x), p)
 
         # A factor on a weight is log(gate) on its logit, and at 1 that has the value and slope of gate - 1.
@@ -238,7 +238,7 @@ class Encoder(nn.Module):
 
     def run_layers(self, x: Tensor, bias: Tensor, blocks: int, p: float, first_only: bool) -> Tensor:
         for i, layer in enumerate(self.layers):
-            pattern = self.pattern(self.config, i, blocks).to(x.device) if blocks else None
+            pattern = send(self.pattern(self.config, i, blocks), x.device) if blocks else None
             x = layer(x, bias[:, None, None, :], pattern, p, first_only and layer is self.layers[-1])
         return x
 

@@ -19,12 +19,11 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
-from batches import Batch, Schema, collate, encode
-from formats import Example
+from batches import Batch, Row, Schema, collate, encode, send, within_budget
+from formats import NO_LABEL, Example
 from refer import Method, delete, mean
-from settings import Settings
+from settings import Settings, autocast
 from t5 import END, T5, Memory
 from tokenizer import FIRST, SECOND, Layout, Tokenizer
 
@@ -46,12 +45,6 @@ class Prompter(Tokenizer):
         return [[(i, 0) for i in (*ids, END)]]
 
 
-def padded(sequences: Sequence[list[int]], device: torch.device) -> tuple[Tensor, Tensor]:
-    """Token ids (B, L), and where they are not padding."""
-    ids = pad_sequence([torch.tensor(s) for s in sequences], batch_first=True, padding_value=-1).to(device)
-    return ids.clamp(min=0), ids >= 0
-
-
 class Labeller(nn.Module):
     """A T5 as a classifier. It scores each label's name as its output, so the answer is always a valid one."""
 
@@ -60,14 +53,13 @@ class Labeller(nn.Module):
         self.t5, self.schema = t5, schema
         # Only as many tokens as tell the names apart: one, for entailment, neutral and contradiction.
         names = [[*schema.tokenizer.ids(label), END] for label in schema.labels]
-        different = len(set(map(tuple, names)))
-        if different < len(names):  # written in a script that T5 lacks: their numbers stand in
-            names, different = [[*schema.tokenizer.ids(str(i)), END] for i in range(len(names))], len(names)
-        needed = next(n for n in count(1) if len({tuple(name[:n]) for name in names}) == different)
+        if len(set(map(tuple, names))) < len(names):  # written in a script that T5 lacks: their numbers stand in
+            names = [[*schema.tokenizer.ids(str(i)), END] for i in range(len(names))]
+        needed = next(n for n in count(1) if len({tuple(name[:n]) for name in names}) == len(names))
         self.names, self.starts = names, [name[:needed] for name in names]
 
     def candidates(self, example: Example, whole: bool = False) -> list[list[int]]:
-        if self.schema.choices > 1:
+        if self.schema.multiple_choice:
             return [[*self.schema.tokenizer.ids(choice)[:LONGEST], END] for choice in example.choices]
         return self.names if whole else self.starts
 
@@ -80,7 +72,7 @@ class Labeller(nn.Module):
     def rate(self, batch: Batch, memory: Memory) -> Tensor:
         """Logits (B, C): each candidate's log-likelihood."""
         candidates = [tokens for row in batch.rows for tokens in self.candidates(row.example)]  # B * C of them
-        return self.t5.log_likelihood(memory, *padded(candidates, batch.mask.device)).view(len(batch.rows), -1)
+        return self.t5.log_likelihood(memory, [[]] * len(candidates), candidates).view(len(batch.rows), -1)
 
     def forward(self, batch: Batch, keep: Tensor | None = None) -> Tensor:
         return self.rate(batch, self.read(batch if keep is None else delete(batch, keep)))
@@ -97,6 +89,8 @@ class Sentence:
 class PtE(Method):
     defaults: ClassVar[dict[str, Any]] = {"encoder": "google-t5/t5-small", "lr": 4e-4, "epochs": 5, "layer_decay": 1.0}
     fixed: ClassVar[dict[str, Any]] = {"faithfulness": 0.0, "plausibility": 0.0, "estimator": "none", "highlights": 1.0}
+    fixed |= {"compile": False}
+    writes = True
     stages: ClassVar[dict[str, float]] = {"reader": 0.2, "writer": 1}
 
     def __init__(self, t5: T5, schema: Schema, settings: Settings) -> None:
@@ -107,10 +101,10 @@ class PtE(Method):
     def task(self) -> Any:
         return self.writer
 
-    def prefixes(self, batch: Batch, labels: Tensor) -> list[list[int]]:
-        """What the writer is made to say before each explanation: "entailment:"."""
-        names = (self.writer.candidates(r.example, True)[i] for r, i in zip(batch.rows, labels.tolist(), strict=True))
-        return [[*name[:-1], self.schema.tokenizer.ids("a:")[-1]] for name in names]
+    def prefix(self, example: Example, label: int) -> list[int]:
+        """What the writer is made to say before an explanation: "entailment:"."""
+        names = self.writer.candidates(example, whole=True)
+        return [*names[min(label, len(names) - 1)][:-1], self.schema.tokenizer.ids("a:")[-1]]
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         # Where there are several people's explanations, each step draws one.
@@ -118,46 +112,49 @@ class PtE(Method):
         said = [row.example.explanations or ("",) for row in batch.rows]
         texts = [versions[int(draw * len(versions))] for versions, draw in zip(said, draws, strict=True)]
         if self.stage == "reader":
-            explained = torch.tensor([bool(text) for text in texts], device=batch.mask.device)
+            explained = send([bool(text) for text in texts], self.settings.device)
             return {"loss": mean(self.ce(self.understand(batch, texts), batch) * explained, batch)}
         memory = self.writer.read(batch)
         task = mean(self.ce(self.writer.rate(batch, memory), batch), batch)
         losses, tokens = self.text_loss(batch, memory, texts)
-        text = mean(losses / tokens.clamp(min=1), batch)
+        text = mean(losses / send(tokens, self.settings.device).clamp(min=1), batch)
         return {"loss": LABEL_WEIGHT * task + (1 - LABEL_WEIGHT) * text, "task": task, "text": text}
 
-    def text_loss(self, batch: Batch, memory: Memory, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
-        """-log p of each text after the gold label, and its length in tokens, (B,) each. An empty text has 0."""
-        prefixes = self.prefixes(batch, batch.labels.clamp(0, len(self.schema.labels) - 1))
-        ends = [[*self.schema.tokenizer.ids(text), END][:LONGEST] if text else [] for text in texts]
-        outputs, real = padded([a + b for a, b in zip(prefixes, ends, strict=True)], batch.mask.device)
-        starts = torch.tensor([[len(prefix)] for prefix in prefixes], device=real.device)
-        counted = real & (torch.arange(real.shape[1], device=real.device) >= starts)
-        return -self.writer.t5.log_likelihood(memory, outputs, counted), counted.sum(1)
+    def text_loss(self, batch: Batch, memory: Memory, texts: Sequence[str]) -> tuple[Tensor, list[int]]:
+        """-log p of each text after the gold label, (B,), and its length in tokens. An empty text has 0."""
+        prefixes = [self.prefix(row.example, row.example.label) for row in batch.rows]
+        outputs = [[*self.schema.tokenizer.ids(text), END][:LONGEST] if text else [] for text in texts]
+        return -self.writer.t5.log_likelihood(memory, prefixes, outputs), list(map(len, outputs))
 
-    def write(self, batch: Batch, memory: Memory, labels: Tensor) -> list[str]:
-        outputs = self.writer.t5.generate(memory, self.prefixes(batch, labels), LONGEST)
+    def write(self, batch: Batch, memory: Memory, labels: Sequence[int]) -> list[str]:
+        prefixes = [self.prefix(row.example, label) for row, label in zip(batch.rows, labels, strict=True)]
+        outputs = self.writer.t5.generate(memory, prefixes, LONGEST)
         return [text.strip() for text in self.schema.tokenizer.backend.decode_batch(outputs)]
+
+    @torch.no_grad()
+    def say(self, rows: Sequence[Row]) -> list[str]:
+        """A sentence for each row's given label, whichever the writer would have chosen itself."""
+        batches = (collate(part, self.settings.device) for part in within_budget(rows, self.settings.batch_tokens))
+        with autocast(self.settings):
+            return [text for b in batches for text in self.write(b, self.writer.read(b), b.labels.tolist())]
 
     def understand(self, batch: Batch, texts: Sequence[str]) -> Tensor:
         """The reader's logits (B, C). In multiple choice it is told the choices, but never the question."""
-        choices = [row.example.choices if self.schema.choices > 1 else () for row in batch.rows]
-        examples = [Example((text,), choices=options) for text, options in zip(texts, choices, strict=True)]
-        return self.reader(
-            collate([encode(e, self.schema.tokenizer, 4 * LONGEST) for e in examples], self.settings.device)
-        )
+        choices = (row.example.choices * self.schema.multiple_choice for row in batch.rows)
+        examples = (Example((text,), choices=options) for text, options in zip(texts, choices, strict=True))
+        return self.reader(collate([encode(e, self.schema.tokenizer, 256) for e in examples], self.settings.device))
 
     def decide(self, batch: Batch, memory: Memory) -> tuple[Tensor, list[str], Tensor]:
         """The logits, the explanations, and the reader's logits on them."""
         logits = self.writer.rate(batch, memory)
-        texts = self.write(batch, memory, logits.argmax(1))
+        texts = self.write(batch, memory, logits.argmax(1).tolist())
         return logits, texts, self.understand(batch, texts)
 
     def answer(self, batch: Batch) -> tuple[Tensor, list[Sentence]]:
         memory = self.writer.read(batch)
         logits, texts, understood = self.decide(batch, memory)
-        gold = self.text_loss(batch, memory, [(*row.example.explanations, "")[0] for row in batch.rows])
-        return logits, list(map(Sentence, texts, understood.argmax(1).tolist(), *(x.tolist() for x in gold)))
+        losses, tokens = self.text_loss(batch, memory, [(*row.example.explanations, "")[0] for row in batch.rows])
+        return logits, list(map(Sentence, texts, understood.argmax(1).tolist(), losses.tolist(), tokens))
 
 
 class EtP(PtE):
@@ -170,10 +167,10 @@ class EtP(PtE):
 
         return task
 
-    def prefixes(self, batch: Batch, labels: Tensor) -> list[list[int]]:
-        return [self.schema.tokenizer.ids("explanation:")] * len(labels)
+    def prefix(self, example: Example, label: int) -> list[int]:
+        return self.schema.tokenizer.ids("explanation:")
 
     def decide(self, batch: Batch, memory: Memory) -> tuple[Tensor, list[str], Tensor]:
-        texts = self.write(batch, memory, torch.zeros_like(batch.labels))
+        texts = self.write(batch, memory, [NO_LABEL] * len(batch.rows))
         logits = self.understand(batch, texts)
         return logits, texts, logits

@@ -53,7 +53,7 @@ class Extractor(nn.Module):
 class TaskModel(nn.Module):
     def __init__(self, encoder: Encoder, schema: Schema) -> None:
         super().__init__()
-        outputs = 1 if schema.choices > 1 else len(schema.labels)  # multiple choice rates each choice on its own
+        outputs = 1 if schema.multiple_choice else len(schema.labels)  # multiple choice rates each choice on its own
         self.encoder, self.head = encoder, Head(encoder.config.width, outputs)
 
     def forward(self, batch: Batch, keep: Tensor | None = None) -> Tensor:
@@ -75,7 +75,8 @@ def delete(batch: Batch, keep: Tensor) -> Batch:
     """
     gate = batch.to_tokens(keep, fill=1)  # (S, T); special tokens and choices always stay
     kept = batch.mask & (gate > 0)
-    order = (~kept).argsort(dim=1, stable=True)[:, : int(kept.sum(1).max())]  # (S, T'): kept tokens first
+    width = int(kept.sum(1).max()) if kept.is_cpu else None  # asking a GPU would mean waiting for it
+    order = (~kept).argsort(dim=1, stable=True)[:, :width]  # (S, T'): kept tokens first
     ids, types, word, mask, gate = (x.gather(1, order) for x in (batch.ids, batch.types, batch.word, kept, gate))
     return replace(batch, ids=ids, types=types, word=word.where(mask, -1), mask=mask, gate=gate)
 
@@ -99,6 +100,7 @@ class Method(nn.Module):
     fixed: ClassVar[dict[str, Any]] = {}  # settings that it has no use for, or that define it
     stages: ClassVar[dict[str, float]] = {"": 1}  # the parts that train in turn, and each one's share of the steps
     reads_rationale: ClassVar[bool] = False  # whether it predicts from the top k% alone
+    writes: ClassVar[bool] = False  # whether it explains in words, with a T5
     task: Any  # (batch, keep) to logits, as TaskModel
 
     def __init__(self, network: Any, schema: Schema, settings: Settings) -> None:
@@ -110,6 +112,9 @@ class Method(nn.Module):
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         """The whole objective, under "loss", and its terms."""
         raise NotImplementedError
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        return self.loss(batch)  # DistributedDataParallel calls this
 
     def scores(self, batch: Batch) -> Tensor:
         """How much each word matters, (B, W)."""

@@ -21,21 +21,16 @@ from files import UserError, command, notice, write_json, write_text
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = cli.parser(__doc__, "auto")
-    names = ", ".join(data.DATASETS)
-    parser.add_argument(
-        "--dataset", help=f"a file, or the test rows of a folder or of {names} (default: the run's own)"
-    )
+    parser.add_argument("--dataset", help="a file, or the test rows of a folder or a named set (default: the run's)")
     parser.add_argument("--out", type=Path, help="write the figures as JSON")
     parser.add_argument("--eraser", type=Path, help="write the predictions in ERASER's results format")
     parser.add_argument("--audit", action="store_true", help="check the rationales against controls and a judge")
-    parser.add_argument(
-        "--judge", type=Path, help="the judge's run folder, trained if need be (default: beside the run)"
-    )
+    parser.add_argument("--judge", type=Path, help="the judge's folder, trained if need be (default: beside the run)")
     with command():
         args = cli.parse(parser, argv)
         if args.judge and not args.audit:
             raise UserError("--judge is for --audit")
-        cli.check_outputs([args.out, args.eraser], args.run, args.dataset or runs.describe(args.run).settings.dataset)
+        cli.check_outputs([args.out, args.eraser], args.run, args.dataset or runs.describe(args.run)[0].dataset)
         run = runs.load(args.run, args.device, args.dtype, args.k)
         settings, explainers = run.model.settings, evaluate.pick_explainers(run.model, args.explainer, args.steps)
         if not explainers and (args.eraser or args.audit):
@@ -45,9 +40,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if args.dataset or name in data.DATASETS:
             examples = data.load_test(name, run.labels, data_dir)
             if Path(name).is_file() and str(Path(name).resolve()) == settings.dataset:
-                notice(
-                    f"{name}: the run was trained on most of these rows; without --dataset it is scored on the others"
-                )
+                notice(f"{name}: the run was trained on most of these rows; leave out --dataset for the others")
         else:  # split again as in training
             examples = data.relabel(data.load_dataset(name, data_dir, settings.seed), run.labels)
         if args.explainer == "gold":
@@ -56,8 +49,6 @@ def main(argv: Sequence[str] | None = None) -> None:
                 raise UserError(f"{name}: --explainer gold needs rows with *marked* words")
             notice(f"{name}: using the {len(examples):,} rows that have a highlight")
         rows = run.encode(data.sample(examples, args.eval_size, 0), name)
-        if truncated := sum(row.truncated for row in rows):
-            notice(f"{name}: {truncated:,} rows truncated to {run.max_length} tokens")
         judge = audit.find_judge(run, args.run, args.judge, data_dir) if args.audit else None
 
         predictions = evaluate.test(run.model, rows, explainers)

@@ -22,7 +22,9 @@ os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "8192")
 
 def flag(default: Any, text: str, low: float | None = None, high: float = math.inf, **argument: Any) -> Any:
     """A setting with a flag. `low` and `high` bound a number; `argument` goes to argparse."""
-    argument = {"type": str if default is None else type(default), "help": text} | argument
+    argument = (
+        {"help": text} | ({} if default is False else {"type": str if default is None else type(default)}) | argument
+    )
     return field(default=default, metadata={"argument": argument, "low": low, "high": high})
 
 
@@ -33,9 +35,7 @@ class Settings:
     dataset: str = flag("toy", f"a file, a folder, or one of {', '.join(DATASETS)}; toy is synthetic")
     method: str = flag("refer", "how to train")  # one of baselines.METHODS
     preset: str = flag("laptop", "a set of defaults: paper on CUDA, laptop elsewhere", choices=["laptop", "paper"])
-    encoder: str = flag(
-        "sentence-transformers/all-MiniLM-L6-v2", "a hub name or folder: BERT, RoBERTa or BigBird; for pte and etp, T5"
-    )
+    encoder: str = flag("sentence-transformers/all-MiniLM-L6-v2", "hub name or folder: BERT, RoBERTa, BigBird or T5")
     data_dir: str | None = flag(None, "where data is kept (default: $REFER_DATA, else ~/.cache/nanorefer)")
 
     faithfulness: float = flag(0.8, "weight of the sufficiency and comprehensiveness losses", 0)
@@ -51,12 +51,11 @@ class Settings:
     lr: float = flag(4e-4, "peak learning rate", 1e-12)
     train_size: int | None = flag(10_000, "train on a seeded sample of at most this many rows", 1)
     eval_size: int | None = flag(None, "use at most this many validation rows, and test rows", 1, type=int)
-    max_length: int | None = flag(
-        None, "truncate to this many tokens (default: the encoder's own limit; movies: 4096)", 8, 16_384, type=int
-    )
+    max_length: int | None = flag(None, "truncate to this many tokens (default: the encoder's)", 8, 16_384, type=int)
     seed: int = flag(0, "for the new weights, the sample, the order and the noise", 0, 2**31)
-    device: str = flag("auto", "cpu, cuda or cuda:N")
+    device: str = flag("auto", "cpu, cuda, cuda:N or mps")
     dtype: str = flag("auto", "bfloat16 where the hardware has it", choices=["auto", BF16, FP32])
+    compile: bool = flag(False, "compile the encoder's layers; meant for CUDA", action="store_true")
     save_every: int = flag(500, "steps between checkpoints; each validation writes one too", 1)
 
     # These have no flag: edit them here, or pass them to `resolve`.
@@ -81,19 +80,9 @@ class Settings:
 
 PRESETS: dict[str, dict[str, Any]] = {
     "laptop": {},
-    "paper": {
-        "encoder": "google/bigbird-roberta-base",
-        "lr": 2e-5,
-        "epochs": 10,
-        "patience": 5,
-        "train_size": None,
-        "layer_decay": 1.0,
-        "unguided_lr": 1.0,
-        "smoothing": 0.0,
-        "faithfulness": 0.5,
-        "plausibility": 1.0,
-        "balance": 1.0,
-    },
+    "paper": {"encoder": "google/bigbird-roberta-base", "train_size": None, "lr": 2e-5, "epochs": 10, "patience": 5}
+    | {"faithfulness": 0.5, "plausibility": 1.0, "balance": 1.0, "smoothing": 0.0}
+    | {"layer_decay": 1.0, "unguided_lr": 1.0},
 }
 FOR_DATASET: dict[tuple[str, str], dict[str, Any]] = {  # what a data set changes in a preset
     ("toy", "laptop"): {"faithfulness": 1.0, "smoothing": 0.0},  # its labels are certain
@@ -135,7 +124,8 @@ def resolve(**given: Any) -> Settings:
 
 def pick_device(name: str) -> torch.device:
     try:
-        device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
+        best = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        device = torch.device(best if name == "auto" else name)
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise UserError(f"--device {name} is not available here; try --device cpu") from error

@@ -15,8 +15,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 import hub
+from batches import send
 from files import UserError
 from model import attend, dropout
 
@@ -46,9 +48,8 @@ def bucket(offset: Tensor, buckets: int, max_distance: int, causal: bool) -> Ten
     buckets //= 1 if causal else 2  # an encoder has a set for each side
     distance, exact = (-offset).clamp(min=0) if causal else offset.abs(), buckets // 2
     far = exact + ((distance.clamp(min=1) / exact).log() / math.log(max_distance / exact) * (buckets - exact)).long()
-    return torch.where(distance < exact, distance, far.clamp(max=buckets - 1)) + (
-        0 if causal else buckets * (offset > 0)
-    )
+    side = 0 if causal else buckets * (offset > 0)
+    return side + torch.where(distance < exact, distance, far.clamp(max=buckets - 1))
 
 
 class Attention(nn.Module):
@@ -81,9 +82,8 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor, p: float) -> Tensor:
         x = self.wi(self.norm(x))
-        if self.gated:
-            gate, value = x.chunk(2, -1)
-        return dropout(self.wo(dropout(F.gelu(gate, approximate="tanh") * value if self.gated else F.relu(x), p)), p)
+        x = F.gelu(x.chunk(2, -1)[0], approximate="tanh") * x.chunk(2, -1)[1] if self.gated else F.relu(x)
+        return dropout(self.wo(dropout(x, p)), p)
 
 
 class Memory(NamedTuple):
@@ -159,13 +159,16 @@ class T5(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         return F.linear(hidden * self.config.width**-0.5, self.tokens.weight) if self.config.tied else self.head(hidden)
 
-    def log_likelihood(self, memory: Memory, outputs: Tensor, counted: Tensor) -> Tensor:
-        """The sum of log p(token | input, earlier tokens) where `counted`. Both are (B, L); returns (B,)."""
-        hidden = self.decode(F.pad(outputs[:, :-1], (1, 0), value=START), memory, [])
-        losses = F.cross_entropy(
-            self.logits(hidden[counted]), outputs[counted], reduction="none"
-        )  # no padding: V is large
-        return -losses.new_zeros(outputs.shape).masked_scatter(counted, losses).sum(1)
+    def log_likelihood(self, memory: Memory, prefixes: list[list[int]], outputs: list[list[int]]) -> Tensor:
+        """log p(output | input, prefix) for each row, (B,)."""
+        rows, device = [[START, *a, *b] for a, b in zip(prefixes, outputs, strict=True)], memory.bias.device
+        ids = send(pad_sequence([torch.tensor(row) for row in rows], batch_first=True), device)  # (B, 1 + L)
+        # Only the places that count go through the output layer, since V is large.
+        places = [(i, len(prefix) + j) for i, prefix in enumerate(prefixes) for j in range(len(outputs[i]))]
+        row, column = send(torch.tensor(places, dtype=torch.long).view(-1, 2), device).T
+        logits = self.logits(self.decode(ids[:, :-1], memory, [])[row, column])
+        losses = F.cross_entropy(logits, ids[row, column + 1], reduction="none")
+        return -losses.new_zeros(ids.shape).index_put((row, column), losses).sum(1)
 
     @torch.no_grad()
     def generate(self, memory: Memory, prefixes: list[list[int]], limit: int) -> list[list[int]]:

@@ -6,7 +6,7 @@ authors: the recipe of the paper's code. Float32, no dropout, every row padded t
 tuned: the four passes with gradients only, on our length-sorted batches, with fused attention and
     optimiser, in our dtype and with our dropout.
 
-Neither baseline pays for a gradient through top-k. Ours is `train.train_step` as users run it.
+Neither baseline pays for a gradient through top-k. Ours is `Trainer.step` as users run it.
 """
 
 from collections.abc import Callable
@@ -22,15 +22,16 @@ from transformers import AutoModel
 
 import data
 import runs
-import train
 from aimle import top_k_percent
 from batches import Batch, Row, by_length, collate, encode
+from loop import Trainer
 from refer import COMP_MARGIN, SUFF_MARGIN, plausibility_loss
 from settings import FP32, Settings, autocast
 from timing import matrix_floor, race
 
 PADDED = 125
 BATCHES = 20
+ESNLI_ROWS = 549_367
 
 
 class Masked(nn.Module):
@@ -95,7 +96,7 @@ def bench(settings: Settings) -> dict[str, Any]:
     epoch.sort(key=lambda batch: max(row.tokens.shape[1] for row in batch))
     batches = [epoch[int((i + 0.5) * len(epoch) / BATCHES)] for i in range(BATCHES)]
 
-    ours = partial(train.train_step, run.model.train(), train.make_optimizer(run.model), lr=2e-5)
+    ours = partial(Trainer(run.model.train()).step, lr=2e-5)
     contenders: dict[str, tuple[Callable[[list[Row]], object], list[list[Row]]]] = {
         "authors": (Masked(settings, authors=True).step, batches[9:11]),  # padded, every batch costs the same
         "tuned": (Masked(settings, authors=False).step, batches),
@@ -109,4 +110,6 @@ def bench(settings: Settings) -> dict[str, Any]:
     for name, value in speed.items():
         print(f"  {name:8} {value:7.1f} examples/s   ours is {speed['ours'] / value:4.1f}x")
     print(f"  our matrix products alone, at this device's peak, would allow {limit:.0f} examples/s")
+    minutes = ESNLI_ROWS / speed["ours"] / 60
+    print(f"  so we run at {speed['ours'] / limit:.0%} of the peak, and an e-SNLI epoch takes {minutes:.1f} minutes")
     return {"encoder": settings.encoder, "examples_per_second": speed, "matrix_limit": limit}

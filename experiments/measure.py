@@ -1,4 +1,4 @@
-"""The training runs behind docs/results.md. Each is a train.py command; its figures go to experiments/results/.
+"""The runs behind docs/results.md. Each is a train.py or score.py command; its figures go to experiments/results/.
 
 python experiments/measure.py esnli-small
 python experiments/measure.py 'no-highlights/*'
@@ -7,14 +7,17 @@ Finished runs are kept under runs/measure/ and not trained again.
 """
 
 import argparse
+import fnmatch
 import json
+import tempfile
 from dataclasses import asdict
-from fnmatch import fnmatch
 from pathlib import Path
 
 import runs
+import score
 import train
 from record import record
+from settings import resolve
 
 COMMANDS = {
     "esnli-small": "--dataset esnli-small",
@@ -24,6 +27,12 @@ COMMANDS = {
     "movies": "--dataset movies",
     "movies-512": "--dataset movies --max-length 512",
 }
+for method in "refer refer-paper unirex-dlm unirex-slm sgt fresh a2r plain".split():
+    COMMANDS[f"methods/toy-{method}"] = f"--method {method}"
+for method in ("sgt", "fresh", "a2r"):
+    COMMANDS[f"methods/toy-{method}-p"] = f"--method {method} --plausibility 1"
+for estimator in ("imle", "ste"):
+    COMMANDS[f"no-highlights/toy-{estimator}-0"] = f"--plausibility 0 --estimator {estimator}"
 for seed in range(3):
     # With no highlights, only the gradient through top-k can teach the extractor anything.
     for estimator in ("aimle", "none"):
@@ -32,18 +41,38 @@ for seed in range(3):
         f"--dataset esnli-small --plausibility 0 --epochs 2 --eval-size 3000 --seed {seed}"
     )
 
+SCORES = {  # score.py commands, on a run above
+    "scores/audit": "esnli-small --audit --eval-size 2000",
+    "scores/mnli": "esnli-small --dataset mnli --eval-size 3000",
+    "scores/hans": "esnli-small --dataset hans --eval-size 3000",
+    "scores/cad": "esnli-small --dataset cad",
+}
+for explainer in ("own", "ig", "gxi", "loo", "gold"):
+    SCORES[f"scores/explainer-{explainer}"] = "esnli-small --eval-size 300" + f" --explainer {explainer}" * (
+        explainer != "own"
+    )
+
+
+def measure(name: str) -> None:
+    if name in SCORES:
+        run, *flags = SCORES[name].split()
+        with tempfile.TemporaryDirectory() as folder:
+            score.main([f"runs/measure/{run}", *flags, "--out", f"{folder}/out.json"])
+            figures = json.loads(Path(folder, "out.json").read_text())
+        record(name, resolve().device, {"command": f"score.py runs/measure/{SCORES[name]}", "test": figures})
+    else:
+        out, command = Path("runs/measure", name), f"{COMMANDS[name]} --preset laptop"
+        train.main([*command.split(), "--out", str(out), "--resume"])
+        settings, results = runs.describe(out)[0], json.loads((out / runs.METRICS).read_text())
+        record(name, settings.device, {"command": f"train.py {command}", "settings": asdict(settings)} | results)
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("patterns", nargs="+", help="of these names: " + ", ".join(COMMANDS))
+    parser.add_argument("patterns", nargs="+", help="of these names: " + ", ".join(COMMANDS | SCORES))
     for pattern in parser.parse_args().patterns:
-        for name in [name for name in COMMANDS if fnmatch(name, pattern)] or parser.error(
-            f"no run is called {pattern}"
-        ):
-            folder, flags = Path("runs/measure", name), f"{COMMANDS[name]} --preset laptop"
-            train.main([*flags.split(), "--out", str(folder), "--resume"])
-            settings, results = runs.describe(folder).settings, json.loads((folder / runs.METRICS).read_text())
-            record(name, settings.device, {"command": f"train.py {flags}", "settings": asdict(settings)} | results)
+        for name in fnmatch.filter(COMMANDS | SCORES, pattern) or parser.error(f"nothing is called {pattern}"):
+            measure(name)
 
 
 if __name__ == "__main__":

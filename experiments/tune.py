@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import data
+import loop
 import runs
 import train
 
@@ -17,11 +18,11 @@ def main() -> None:
     for changes in sys.argv[1:] or sys.exit(__doc__):
         settings = runs.configure(**{"dataset": "esnli-small", "preset": "laptop"} | json.loads(changes))
         dataset = data.load_dataset(settings.dataset, settings.data_dir)
-        run = runs.new(settings, dataset.labels, len(dataset.train[0].texts), len(dataset.train[0].choices))
+        run = runs.new(settings, dataset.labels, *dataset.train[0].shape)
         train_rows, val_rows = (train.prepare(dataset, split, run) for split in ("train", "val"))
         with tempfile.TemporaryDirectory() as folder:
-            train.fit(run.model, train_rows, val_rows, Path(folder))
-        print(changes, json.dumps(train.validate(run.model, val_rows)), flush=True)
+            loop.fit(run.model, train_rows, val_rows, Path(folder))
+        print(changes, json.dumps(loop.validate(run.model, val_rows)), flush=True)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 
 import data
 import hub
+import loop
 import runs
 import train
 from batches import encode
@@ -146,7 +147,7 @@ def log(folder):
 
 
 def interrupt(argv, monkeypatch, steps):
-    real, calls = train.train_step, iter(range(steps))
+    real, calls = loop.Trainer.step, iter(range(steps))
 
     def step(*arguments):
         if next(calls, None) is None:
@@ -154,7 +155,7 @@ def interrupt(argv, monkeypatch, steps):
         return real(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
-        patch.setattr(train, "train_step", step)
+        patch.setattr(loop.Trainer, "step", step)
         train.main(argv)
 
 

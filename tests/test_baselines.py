@@ -14,7 +14,7 @@ import score
 import train
 from aimle import top_k_percent
 from baselines import EXPLAINERS, METHODS, integrated_gradients
-from batches import collate
+from batches import collate, encode
 from conftest import (
     DISTILROBERTA,
     EXAMPLES,
@@ -30,6 +30,7 @@ from conftest import (
 )
 from data import Example
 from evaluate import OWN, pick_explainers, predict
+from loop import Trainer
 
 RANKERS = [name for name in METHODS if name not in ("pte", "etp")]
 VARIANTS = [(name, {}) for name in RANKERS] + [(name, {"plausibility": 1.0}) for name in ("sgt", "fresh", "a2r")]
@@ -224,8 +225,8 @@ def test_the_divergences_are_the_papers(make_run):
 def test_sgts_second_derivative_passes_through_sparse_attention(make_run):
     run = make_run(method="sgt", plausibility=1.0, max_length=1024, dropout=0.0)
     examples = [Example(("happy baker " * n,), 0, (b"\1\0" * n,)) for n in (100, 400)]
-    rows = [train.runs.encode(example, run.tokenizer, 1024) for example in examples]
-    assert train.train_step(run.model.train(), train.make_optimizer(run.model), rows, 1e-3)["plaus"] > 0
+    rows = [encode(example, run.tokenizer, 1024) for example in examples]
+    assert Trainer(run.model.train()).step(rows, 1e-3)["plaus"] > 0
 
 
 def test_highlights_are_kept_for_a_share_of_the_training_rows(make_run, toy):

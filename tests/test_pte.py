@@ -62,12 +62,10 @@ def test_say_writes_for_the_other_runs_label(trained, keyword_run, monkeypatch):
     text = "pilot nurse baker farmer singer tall sad old busy quiet"
     result = explainer(text)
     assert (result.label, result.sentence) == ("bad", "it says sad") and "sad" in result.text().split("because")[0]
-    told, prefixes = [], explainer.speaker.model.prefixes
-    monkeypatch.setattr(
-        explainer.speaker.model, "prefixes", lambda b, labels: told.append(labels) or prefixes(b, labels)
-    )
+    told, prefix = [], explainer.speaker.model.prefix
+    monkeypatch.setattr(explainer.speaker.model, "prefix", lambda e, label: told.append(label) or prefix(e, label))
     explainer.run.model.task.head.weight.data *= -1
-    assert explainer(text).label == "good" and told[0].tolist() == [1]
+    assert explainer(text).label == "good" and told == [1]
 
 
 @torch.no_grad()

@@ -7,12 +7,12 @@ import torch.nn.functional as F
 from sklearn import metrics as sk
 
 import evaluate
-import train
 from aimle import top_k_percent
 from batches import collate
 from conftest import EXAMPLES, QUESTIONS, gradients, rows_of
 from data import Example
 from evaluate import OWN, pick_explainers, score
+from loop import Trainer
 from refer import plausibility_loss
 
 
@@ -89,11 +89,11 @@ def test_the_task_model_is_not_trained_to_fail_on_the_rest(make_run):
 def test_our_optimiser_is_plain_adamw(make_run, toy):
     """The standing sparse gradient of the token tables changes no number."""
     ours, plain = (make_run(layer_decay=1.0) for _ in range(2))
-    optimizer = train.make_optimizer(ours.model)
+    trainer = Trainer(ours.model.eval())
     adamw = torch.optim.AdamW(plain.model.parameters(), 1e-3, (0.9, 0.98), weight_decay=0)
     for step in range(3):
         rows = rows_of(ours, toy.train[4 * step : 4 * step + 4])
-        train.train_step(ours.model.eval(), optimizer, rows, 1e-3)
+        trainer.step(rows, 1e-3)
         adamw.zero_grad()
         plain.model.eval().loss(collate(rows))["loss"].backward()
         adamw.step()
@@ -108,8 +108,9 @@ def test_accumulating_gives_the_whole_batchs_gradient(make_run, batch_tokens):
     results = []
     for budget in (batch_tokens, 4096):
         run = make_run(batch_tokens=budget, balance=1.0)
-        idle = mock.Mock(param_groups=[])  # an optimiser that leaves the gradients in place
-        results.append([train.train_step(run.model.eval(), idle, rows_of(run), 0), gradients(run.model)])
+        trainer = Trainer(run.model.eval())
+        trainer.optimizer = mock.Mock(param_groups=[])  # one that leaves the gradients in place
+        results.append([trainer.step(rows_of(run), 0), gradients(run.model)])
     torch.testing.assert_close(*results, atol=1e-5, rtol=0)
 
 

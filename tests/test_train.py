@@ -15,6 +15,7 @@ import torch
 
 import data
 import evaluate
+import loop
 import runs
 import settings
 import train
@@ -36,9 +37,9 @@ def flags(tiny, tmp_path, monkeypatch):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_run_from_flags_to_table(flags, capsys, dtype, toy):
     train.main([*flags, "--dtype", dtype, "--k", "30", "50", "--max-length", "16"])
-    out = capsys.readouterr().out
+    out, err = capsys.readouterr()
     assert out.startswith("preset laptop") and out.splitlines()[0].endswith(f"on cpu in {dtype}")
-    assert "36 rows, a seeded sample of 1,280" in out and "truncated to 16 tokens" in out
+    assert "36 rows, a seeded sample of 1,280" in out and "truncated to 16 tokens" in err
     assert "toy (synthetic), 20 test rows" in out and out.count("top 50%") == 3
     files = "settings.json tokenizer.json model.pt log.jsonl examples.html metrics.json"
     assert set(os.listdir("runs/toy")) == set(files.split())
@@ -103,7 +104,7 @@ def test_stops_early_and_tests_the_best_weights(flags, monkeypatch):
         assert model.task.head.weight.equal(seen[1])
         return predict(model, *arguments)
 
-    monkeypatch.setattr(train, "validate", validate)
+    monkeypatch.setattr(loop, "validate", validate)
     monkeypatch.setattr(evaluate, "predict", test)
     train.main([*flags, "--epochs", "9"])
     assert len(log("runs/toy")) == 20 and not seen[1].equal(seen[3])
@@ -144,8 +145,8 @@ def test_a_damaged_run_folder_is_named(flags, monkeypatch, name):
 
 
 def test_a_loss_that_is_not_finite_stops_the_run(flags):
-    assert "the loss is nan" in refusal([*flags, "--lr", "1e30"])
-    assert "the validation score is nan" in refusal([*flags, "--lr", "1e30", "--max-steps", "1"])
+    assert "the loss or a weight is not finite" in refusal([*flags, "--lr", "1e30"])
+    assert "the validation score is not finite" in refusal([*flags, "--lr", "1e30", "--max-steps", "1"])
 
 
 @pytest.mark.parametrize("name", ["./no/such/folder", "/no-such-folder", "two words"])

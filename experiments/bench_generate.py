@@ -1,0 +1,67 @@
+"""`bench.py generate`: greedy explanations for e-SNLI's test set, beside transformers' `generate`.
+
+Both have the weights of `measure.py esnli-small-etp`, and the same length-sorted batches, encoder pass included.
+Ours runs under autocast, as it does for users; transformers has its weights cast, which is faster for it.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import T5ForConditionalGeneration
+
+import data
+import hub
+import runs
+import t5
+from batches import Batch, collate
+from pte import LONGEST, EtP
+from settings import Settings, autocast
+from timing import seconds
+
+RUN, BATCH = "runs/measure/esnli-small-etp", 64
+
+
+def as_transformers(network: t5.T5, name: str) -> Any:
+    """The checkpoint `name`, with our network's weights in place of its own."""
+    theirs: Any = T5ForConditionalGeneration.from_pretrained(name)
+    ours = network.state_dict()
+    for first, (second, both) in t5.JOINED.items():
+        for stem in [key.removesuffix(f"{both}.weight") for key in ours if key.endswith(f".{both}.weight")]:
+            ours[f"{stem}{first}.weight"], ours[f"{stem}{second}.weight"] = ours[f"{stem}{both}.weight"].chunk(2)
+    for key, parameter in hub.rename(dict(theirs.named_parameters()), t5.RENAME, t5.UNUSED).items():
+        parameter.data.copy_(ours[key])
+    return theirs
+
+
+@torch.no_grad()
+def bench(settings: Settings) -> dict[str, Any]:
+    run = runs.load(RUN, settings.device, settings.dtype)
+    assert isinstance(run.model, EtP)
+    network, rows = run.model.writer.t5, run.encode(data.load_dataset("esnli-small").test, "test")
+    theirs = as_transformers(network, run.model.settings.encoder).to(settings.device, getattr(torch, settings.dtype))
+    rows.sort(key=lambda row: row.size)
+    batches = [collate(rows[i : i + BATCH], settings.device) for i in range(0, len(rows), BATCH)]
+    prefix, outputs = run.model.prefix(rows[0].example, 0), dict[str, list[list[int]]](transformers=[], ours=[])
+
+    def transformers(batch: Batch) -> None:
+        start = torch.tensor([[t5.START, *prefix]] * len(batch.rows), device=settings.device)
+        ids = theirs.generate(batch.ids, attention_mask=batch.mask, decoder_input_ids=start, max_new_tokens=LONGEST)
+        outputs["transformers"] += [row[: (row + [t5.END]).index(t5.END)] for row in ids[:, start.shape[1] :].tolist()]
+
+    def ours(batch: Batch) -> None:
+        with autocast(settings):
+            outputs["ours"] += network.generate(
+                network.encode(batch.ids, batch.mask), [prefix] * len(batch.rows), LONGEST
+            )
+
+    time = {"transformers": 0.0, "ours": 0.0}
+    for batch in batches:  # they take turns, so that a busy moment hits both
+        for job in (transformers, ours):
+            time[job.__name__] += seconds(partial(job, batch), settings)
+    same = sum(a == b for a, b in zip(*outputs.values(), strict=True)) / len(rows)
+    print(f"generating for {len(rows):,} rows at batch {BATCH}: transformers {time['transformers']:.0f} s,", end=" ")
+    print(
+        f"ours {time['ours']:.0f} s ({time['transformers'] / time['ours']:.1f}x); {same:.1%} of the outputs are equal"
+    )
+    return {"rows": len(rows), "batch": BATCH, "seconds": time, "equal_outputs": same}
