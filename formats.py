@@ -2,6 +2,7 @@
 
 import random
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -150,7 +151,7 @@ def eraser_example(record: Record, documents: dict[str, str | Path]) -> Example:
     texts = [text.read_text("utf-8-sig") if isinstance(text := documents[d], Path) else text for d in docids]
     marks = {docid: bytearray(len(text.split())) for docid, text in zip(docids, texts, strict=True)}
     for span in spans:
-        start, end, words = span["start_token"], span["end_token"], marks[span["docid"]]
+        start, end, words = int(span["start_token"]), int(span["end_token"]), marks[span["docid"]]
         if not 0 <= start <= end <= len(words):
             raise ValueError(f"an evidence spans words {start} to {end} of {len(words)}")
         words[start:end] = b"\1" * (end - start)
@@ -174,8 +175,8 @@ def read_lines(path: Path, labelled: bool) -> list[Line]:
                 example = eraser_example(record, documents := documents or eraser_documents(path.parent))
             else:
                 example = table_example(record, columns)
-            label = re.sub(r"^([+-]?\d+)[.,]0+$", r"\1", cell(record, *LABEL_COLUMNS).strip())  # 1.0 is 1
-            lines.append((number, label, example))
+            label = unicodedata.normalize("NFKC", cell(record, *LABEL_COLUMNS)).strip()
+            lines.append((number, re.sub(r"(?<=\d)[.,]0+$|(?<=\w)\.$", "", label), example))  # "1.0" is 1, "bad." bad
     except (TypeError, ValueError, KeyError, AttributeError) as error:
         raise UserError(f"{path}, line {number}: cannot be read ({cause(error)}); mend or remove the row") from error
     except NoHeader:

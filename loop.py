@@ -25,7 +25,7 @@ import ranks
 import runs
 from batches import Row, by_length, collate, within_budget
 from files import UserError, reading
-from model import Encoder, Layer
+from model import Layer, use_standing_gradient
 from refer import Method
 from settings import autocast
 
@@ -48,9 +48,9 @@ class Trainer:
             groups.setdefault(share, []).append(parameter)
         scaled = [{"params": parameters, "scale": scale} for scale, parameters in groups.items()]
         self.optimizer = torch.optim.AdamW(scaled, betas=(0.9, 0.98), weight_decay=0, fused=True)  # the paper's code's
-        for module in part.modules():
-            if isinstance(module, Encoder) and ranks.WORLD == 1:
-                module.prepare_to_train()
+        for name, module in part.named_modules():
+            if name.endswith(".tokens") and ranks.WORLD == 1:
+                use_standing_gradient(module)
             if isinstance(module, Layer) and settings.compile:  # layer by layer, so that they share a few graphs
                 module.compile(dynamic=True)
         self.model, self.shared = model, None

@@ -230,17 +230,18 @@ class Encoder(nn.Module):
             out[rows, : hidden.shape[1]] = hidden
         return out
 
-    def prepare_to_train(self) -> None:
-        """A batch touches few of the vocabulary's rows. On CPU, adding those to a standing gradient gives
-        the same numbers as building a whole new table in every pass, and is faster."""
-        if self.tokens.weight.is_cpu:
-            self.tokens.sparse, self.tokens.weight.grad = True, torch.zeros_like(self.tokens.weight)
-
     def run_layers(self, x: Tensor, bias: Tensor, blocks: int, p: float, first_only: bool) -> Tensor:
         for i, layer in enumerate(self.layers):
             pattern = send(self.pattern(self.config, i, blocks), x.device) if blocks else None
             x = layer(x, bias[:, None, None, :], pattern, p, first_only and layer is self.layers[-1])
         return x
+
+
+def use_standing_gradient(table: nn.Embedding) -> None:
+    """A batch touches few of the vocabulary's rows. On CPU, adding those to a standing gradient gives the same
+    numbers as building a whole new table in every pass, and is faster."""
+    if table.weight.is_cpu:
+        table.sparse, table.weight.grad = True, torch.zeros_like(table.weight)
 
 
 # Public checkpoints ----------------------------------------------------------------------------

@@ -107,10 +107,10 @@ class PtE(Method):
         return [*names[min(label, len(names) - 1)][:-1], self.schema.tokenizer.ids("a:")[-1]]
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
-        # Where there are several people's explanations, each step draws one.
-        draws = (torch.rand(len(batch.rows)) * self.training).tolist()
-        said = [row.example.explanations or ("",) for row in batch.rows]
-        texts = [versions[int(draw * len(versions))] for versions, draw in zip(said, draws, strict=True)]
+        # Of several people's explanations, a step takes each row's shortest, or middle, or longest: less padding.
+        draw = float(torch.rand(())) * self.training
+        said = [sorted(row.example.explanations or [""], key=len) for row in batch.rows]
+        texts = [versions[int(draw * len(versions))] for versions in said]
         if self.stage == "reader":
             explained = send([bool(text) for text in texts], self.settings.device)
             return {"loss": mean(self.ce(self.understand(batch, texts), batch) * explained, batch)}

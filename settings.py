@@ -1,10 +1,8 @@
 """Every setting of a run, declared once: its default, its limits, and the flag that sets it."""
 
 import argparse
-import ctypes
 import math
 import os
-import platform
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -137,13 +135,6 @@ def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
-
-
-def keep_freed_memory() -> None:
-    """glibc hands each large tensor's memory back to the system, and every step then pays to fault it in again."""
-    if platform.libc_ver()[0] == "glibc":
-        for option, value in ((-4, 0), (-1, 2**31 - 1)):  # M_MMAP_MAX, M_TRIM_THRESHOLD
-            ctypes.CDLL(None).mallopt(option, value)
 
 
 def autocast(settings: Settings) -> torch.autocast:

@@ -26,7 +26,7 @@ from batches import Row
 from explanation import Explanation, page
 from files import UserError, command, notice, printable, reading, write_json, write_text
 from loop import fit
-from settings import Settings, add_flags, keep_freed_memory
+from settings import Settings, add_flags
 
 PAGE_ROWS = 50
 
@@ -46,6 +46,9 @@ def prepare(dataset: data.Dataset, split: str, run: runs.Run) -> list[Row]:
     if len(chosen) < len(examples):
         lift = "--train-size" if split == "train" else "--eval-size"
         line += f", a seeded sample of {len(examples):,} ({lift} {len(examples)} takes all)"
+    if split == "train" and settings.dataset not in data.DATASETS:  # so that a mistyped label shows
+        counts = np.bincount([example.label for example in chosen], minlength=len(run.labels))
+        line += "; " + ", ".join(f"{label}: {n:,}" for label, n in zip(run.labels, counts, strict=False))[:500]
     print(printable(line), flush=True)
     return run.encode(chosen, f"{dataset.title} {split}")
 
@@ -61,7 +64,6 @@ def train(settings: Settings, folder: Path, resume: bool = False) -> None:
         print(f"{folder} has already finished\n\n{table}")
         return
 
-    keep_freed_memory()
     started = resume and (folder / runs.CHECKPOINT).exists()
     with ranks.main_first():
         dataset = data.load_dataset(settings.dataset, settings.data_dir, settings.seed)

@@ -19,7 +19,7 @@ import bench_generate
 import bench_long
 import bench_step
 from record import record
-from settings import BF16, FP32, Settings, keep_freed_memory, resolve
+from settings import BF16, FP32, Settings, resolve
 from timing import matrix_peak
 
 BENCHMARKS = {"step": bench_step.bench, "long": bench_long.bench, "explain": bench_explain.bench}
@@ -36,7 +36,6 @@ def main() -> None:
     given = vars(parser.parse_args())
     chosen = given.pop("benchmark")
     settings = resolve(preset="laptop", **given)
-    keep_freed_memory()  # as train.py does; the baselines run in this process, and gain from it too
     peak = matrix_peak(settings) / 1e9
     print(f"{settings.device} in {settings.dtype}: matrix products peak at {peak:.0f} GFLOP/s")
     for name in [chosen] if chosen else BENCHMARKS:

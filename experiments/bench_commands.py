@@ -93,7 +93,7 @@ def commands(settings: Settings) -> dict[str, Any]:
     return figures
 
 
-def rows(_: Settings) -> dict[str, Any]:
+def rows(settings: Settings) -> dict[str, Any]:
     examples, figures = data.load_dataset("esnli-small").train, {}
     with tempfile.TemporaryDirectory() as name:
         folder, flags = Path(name), "--preset laptop --train-size 999999 --eval-size 8 --max-steps".split()

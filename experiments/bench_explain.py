@@ -44,7 +44,7 @@ def bench(settings: Settings) -> dict[str, Any]:
                     target = logits(batch.ids, *others).argmax(1)
                 method.attribute(batch.ids, blank, target, others, STEPS, internal_batch_size=internal)
 
-    jobs = {
+    jobs: dict[str, Any] = {
         "captum, one at a time": (partial(captum, 1, None), rows),
         "captum, 2 examples by 100": (partial(captum, 2, 100), rows),
         "captum, 4 examples by 200": (partial(captum, 4, 200), rows),

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import BigBirdConfig, BigBirdModel
 
-from model import Encoder, load_encoder
+from model import Encoder, load_encoder, use_standing_gradient
 from settings import Settings
 from timing import Job, matrix_floor, peak_bytes, race
 
@@ -57,7 +57,7 @@ def bench(settings: Settings) -> dict[str, Any]:
         theirs.save_pretrained(folder)
         ours = load_encoder(folder)
     ours.to(settings.device, getattr(torch, settings.dtype)).train()
-    ours.prepare_to_train()
+    use_standing_gradient(ours.tokens)
     theirs.to(settings.device, getattr(torch, settings.dtype)).train()
 
     print("forward and backward, BigBird-base: transformers against ours")
