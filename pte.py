@@ -87,7 +87,7 @@ class Sentence:
 
 
 class PtE(Method):
-    defaults: ClassVar[dict[str, Any]] = {"encoder": "google-t5/t5-small", "lr": 4e-4, "epochs": 5, "layer_decay": 1.0}
+    defaults: ClassVar[dict[str, Any]] = {"encoder": "google-t5/t5-small", "lr": 4e-4, "epochs": 3, "layer_decay": 1.0}
     fixed: ClassVar[dict[str, Any]] = {"faithfulness": 0.0, "plausibility": 0.0, "estimator": "none", "highlights": 1.0}
     fixed |= {"compile": False}
     writes = True
@@ -159,6 +159,8 @@ class PtE(Method):
 
 class EtP(PtE):
     """The writer is given no label. It still has PtE's label loss in training, which teaches its encoder the task."""
+
+    defaults = PtE.defaults | {"epochs": 5}
 
     @property
     def task(self) -> Any:
