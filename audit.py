@@ -23,6 +23,7 @@ import report
 import runs
 import train
 from baselines import gold
+from batches import Row
 from evaluate import Prediction, answers, predict
 from files import UserError, notice
 from formats import Example
@@ -59,7 +60,7 @@ def audit(run: runs.Run, judge: runs.Run, predictions: Sequence[Prediction]) -> 
 
     def figures(predictions: Sequence[Prediction], name: str, k: int, order: Sequence[int] = (0, 1, 2)) -> Any:
         # The judge may have another tokenizer, so it gets each rationale as a highlight on the text, and ranks by that.
-        marked = judge.encode([as_highlight(p, name, k) for p in predictions], "the data, for the judge")
+        marked = judge.encode([as_highlight(p.row, p.rankings[name].selected[k]) for p in predictions], "the audit")
         judged = predict(judge.model, marked, {name: gold}, [k])
         whole, on_r, on_rest = np.stack([p.rankings[name].cut[k][[*order]] for p in predictions], 1)
         _, judge_on_r, judge_on_rest = np.stack([p.rankings[name].cut[k][[*order]] for p in judged], 1)
@@ -77,11 +78,9 @@ def audit(run: runs.Run, judge: runs.Run, predictions: Sequence[Prediction]) -> 
     return {"k": k, **found, "verdict": verdict, "sentence": sentence}
 
 
-def as_highlight(prediction: Prediction, name: str, k: int) -> Example:
-    row = prediction.row
-    masks = np.split(prediction.rankings[name].selected[k], np.cumsum(row.lengths)[:-1])
+def as_highlight(row: Row, mask: np.ndarray) -> Example:
     texts = tuple(" ".join(text.split()[:n]) for text, n in zip(row.example.texts, row.lengths, strict=True))
-    return replace(row.example, texts=texts, highlight=tuple(mask.tobytes() for mask in masks))
+    return replace(row.example, texts=texts, highlight=tuple(part.tobytes() for part in row.by_text(mask)))
 
 
 def judgement(found: dict[str, dict[str, float]], n: int, reads_rationale: bool) -> tuple[str, str]:

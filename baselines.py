@@ -32,10 +32,6 @@ AGREEMENT = 0.5  # the weight of SGT's and A2R's divergence
 # Explainers: (model, batch) to a score for each word, (B, W) -----------------------------------
 
 
-def of_class(values: Tensor, classes: Tensor) -> Tensor:
-    return values.gather(1, classes[:, None])[:, 0]
-
-
 @torch.enable_grad()
 def attribute(task: TaskModel, batch: Batch, trained: bool = False, twice: bool = False) -> tuple[Tensor, Tensor]:
     """The logits, and each word's vectors times the predicted logit's gradient in them, summed over its pieces.
@@ -68,14 +64,14 @@ def blank(model: Method, batch: Batch) -> tuple[Tensor, Tensor]:
 
 def integrated_gradients(model: Method, batch: Batch, steps: int = IG_STEPS) -> Tensor:
     """Sundararajan et al. 2017: the predicted logit's gradient, summed along the line from `blank` to the input."""
-    predicted, scores = model.task(batch).argmax(1), torch.zeros_like(batch.words, dtype=torch.float32)
+    predicted, scores = model.task(batch).argmax(1, keepdim=True), torch.zeros_like(batch.words, dtype=torch.float32)
     points, weights = (scores.new_tensor(x) for x in np.polynomial.legendre.leggauss(steps))  # on [-1, 1]
     for part, example, step in in_parts(model, batch, scores.new_ones(len(scores), steps).nonzero()):
         end, start = blank(model, part)
         along = ((points[step] + 1) / 2).repeat_interleave(len(end) // len(step))[:, None, None]  # (S, 1, 1)
         with torch.enable_grad():
             vectors = start.lerp(end, along).requires_grad_()
-            logits = of_class(model.task(replace(part, ids=vectors)), predicted[example])
+            logits = model.task(replace(part, ids=vectors)).gather(1, predicted[example])[:, 0]
             (gradient,) = torch.autograd.grad(logits, vectors, weights[step] / 2)
         scores.index_add_(0, example, part.to_words(((end - start) * gradient).sum(-1), "sum"))
     return scores
@@ -84,7 +80,7 @@ def integrated_gradients(model: Method, batch: Batch, steps: int = IG_STEPS) -> 
 def completeness_gap(model: Method, batch: Batch, scores: Tensor) -> tuple[Tensor, Tensor]:
     """Exact integrated gradients add up to f(x) - f(blank). Returns how far these are off, and that; (B,) each."""
     end, start = (model.task(replace(batch, ids=vectors)) for vectors in blank(model, batch))
-    change = of_class(end - start, end.argmax(1))
+    change = (end - start).gather(1, end.argmax(1, keepdim=True))[:, 0]
     return scores.sum(1) - change, change
 
 
@@ -94,7 +90,7 @@ def leave_one_out(model: Method, batch: Batch) -> Tensor:
     scores = torch.zeros_like(batch.words, dtype=whole.dtype)
     for part, example, word in in_parts(model, batch, batch.words.nonzero()):
         without = model.task(part, 1.0 - F.one_hot(word, scores.shape[1])).softmax(1)
-        scores[example, word] = whole[example] - of_class(without, predicted[example])
+        scores[example, word] = whole[example] - without.gather(1, predicted[example, None])[:, 0]
     return scores
 
 
@@ -267,16 +263,6 @@ class A2R(Baseline):
         return self.total(batch, scores, self.task_loss(batch, soft) + self.task_loss(batch, hard), jensen_shannon)
 
 
-METHODS: dict[str, type[Method]] = {
-    "refer": REFER,
-    "refer-paper": PaperREFER,
-    "unirex-dlm": UnirexDLM,
-    "unirex-slm": UnirexSLM,
-    "sgt": SGT,
-    "fresh": FRESH,
-    "a2r": A2R,
-    "plain": Plain,
-    "judge": Judge,
-    "pte": PtE,
-    "etp": EtP,
-}
+METHODS: dict[str, type[Method]] = {"refer": REFER, "refer-paper": PaperREFER}
+METHODS |= {"unirex-dlm": UnirexDLM, "unirex-slm": UnirexSLM, "sgt": SGT, "fresh": FRESH, "a2r": A2R}
+METHODS |= {"plain": Plain, "judge": Judge, "pte": PtE, "etp": EtP}

@@ -6,7 +6,6 @@ multiple choice, where an example is one sequence for each choice and they share
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -49,6 +48,9 @@ class Row:
         """In tokens, once padded."""
         return len(self.widths) * max(self.widths)
 
+    def by_text(self, values: np.ndarray) -> list[np.ndarray]:
+        return np.split(values, np.cumsum(self.lengths)[:-1])
+
 
 def encode(example: Example, tokenizer: Tokenizer, max_length: int) -> Row:
     """Tokenize an example. While it is too long, its longest text loses its last word."""
@@ -68,7 +70,7 @@ def encode(example: Example, tokenizer: Tokenizer, max_length: int) -> Row:
             text[0] = text[0][: sizes[longest]]
 
     lengths, tokens, widths = tuple(map(len, texts)), list[tuple[int, int, int]](), list[int]()
-    slots = dict(zip((FIRST, SECOND), zip(texts, accumulate(lengths, initial=0), strict=False), strict=False))
+    slots = {FIRST: (texts[0], 0), SECOND: (texts[-1], lengths[0])}  # each text, and its first word's number
     for layout in layouts:
         for token, kind in layout:
             if token in slots:

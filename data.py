@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from files import UserError, existing, fetch, notice, reading, unpacked
+from files import UserError, existing, fetch, notice, unpacked
 from formats import NLI_LABELS, NON_ENTAILMENT, Dataset, Example, label_numbers, read_dataset, read_file, split_files
 from tables import read_table
 
@@ -31,17 +31,14 @@ def load_dataset(name: str, data_dir: str | None = None, seed: int = 0) -> Datas
 def load_test(name: str, labels: Sequence[str], data_dir: str | None = None, labelled: bool = True) -> list[Example]:
     """The test split of a named data set or a folder, or all of a file, with its labels numbered as in `labels`."""
     if name in DATASETS:
-        dataset = load_dataset("esnli-small" if name == "esnli" else name, data_dir)  # one test file; 190 MB less
-        return relabel(dataset, labels)
+        return relabel(load_dataset("esnli-small" if name == "esnli" else name, data_dir), labels)  # one test file
     path = users_path(name)
-    if path.is_dir():
-        files = split_files(path)
-        if not (found := files.get("test") or files.get("val")):
-            raise UserError(f"{path}: has no test.csv, test.tsv or test.jsonl; name the file itself")
-        if "test" not in files:
-            notice(f"{path} has no test file; using {found.name}")
-        path = found
-    return read_file(path, labels, labelled)
+    files = split_files(path) if path.is_dir() else {"test": path}
+    if not (found := files.get("test") or files.get("val")):
+        raise UserError(f"{path}: has no test.csv, test.tsv or test.jsonl; name the file itself")
+    if "test" not in files:
+        notice(f"{path} has no test file; using {found.name}")
+    return read_file(found, labels, labelled)
 
 
 def relabel(dataset: Dataset, labels: Sequence[str]) -> list[Example]:
@@ -49,10 +46,6 @@ def relabel(dataset: Dataset, labels: Sequence[str]) -> list[Example]:
     if unknown := [label for label in dataset.labels if label.casefold() not in known]:
         raise UserError(f"{dataset.title}: label {unknown[0]!r} is none of the run's: {', '.join(labels)[:200]}")
     return [replace(example, label=known[dataset.labels[example.label].casefold()]) for example in dataset.test]
-
-
-def title(name: str) -> str:
-    return "toy (synthetic)" if name == "toy" else Path(name).name
 
 
 def users_path(name: str) -> Path:
@@ -93,12 +86,9 @@ def esnli(data_dir: Path) -> Dataset:
 def esnli_small(data_dir: Path) -> Dataset:
     """The official dev file, split about 90/10 into train and validation, and the official test file."""
     dev, test = (read_file(fetch_esnli(data_dir, f"esnli_{name}.csv"), NLI_LABELS) for name in ("dev", "test"))
-    train: list[Example] = []
-    val: list[Example] = []
-    for example in dev:
-        # By premise, since each recurs in about three rows; by hash, so that the split never varies.
-        (val if zlib.crc32(" ".join(example.texts[0].split()).encode()) % 10 == 0 else train).append(example)
-    return Dataset("esnli-small", NLI_LABELS, train, val, test)
+    # By premise, since each recurs in about three rows; by hash, so that the split never varies.
+    held = {e for e in dev if zlib.crc32(" ".join(e.texts[0].split()).encode()) % 10 == 0}
+    return Dataset("esnli-small", NLI_LABELS, [e for e in dev if e not in held], [e for e in dev if e in held], test)
 
 
 def fetch_esnli(data_dir: Path, name: str, advice: str = "") -> Path:
@@ -135,15 +125,13 @@ def cose(data_dir: Path) -> Dataset:
     dataset, said = eraser_dataset(data_dir / "cose", "data/cose", None), dict[str, str]()
     for name, checksum in COSE_SHA256.items():
         path = fetch(f"{COSE_URL}/{name}", data_dir / "cose" / "v1.11" / name, checksum)
-        with reading(path, "delete it to download it again"):
-            said |= {row["id"]: row["explanation"]["open-ended"].strip() for _, row in read_table(path, list, "keys")}
+        said |= {row["id"]: row["explanation"]["open-ended"].strip() for _, row in read_table(path, list, "keys")}
     counts = Counter(map(str.lower, said.values()))
     kept = {name: (text,) for name, text in said.items() if text and counts[text.lower()] < SPAM}
     notice(f"cose: left out {len(said) - len(kept):,} duplicate explanations, each given {SPAM} times or more")
-    splits = (dataset.train, dataset.val, dataset.test)
-    return Dataset(
-        "cose", dataset.labels, *([replace(e, explanations=kept.get(e.ids[0], ())) for e in s] for s in splits)
-    )
+    for split in (dataset.train, dataset.val, dataset.test):
+        split[:] = [replace(example, explanations=kept.get(example.ids[0], ())) for example in split]
+    return dataset
 
 
 # Out of distribution: test rows only -----------------------------------------------------------
@@ -219,16 +207,9 @@ def toy(_: Path) -> Dataset:
         relation = ("is the same as", "says nothing about", "is the opposite of")[label]
         examples[texts] = Example(texts, label, highlight, explanations=(f"{states[0]} {relation} {states[1]}",))
     rows = list(examples.values())
-    return Dataset(title("toy"), NLI_LABELS, rows[:1280], rows[1280:1380], rows[1380:])
+    return Dataset("toy (synthetic)", NLI_LABELS, rows[:1280], rows[1280:1380], rows[1380:])
 
 
 DATASETS: dict[str, Callable[[Path], Dataset]] = {
-    "toy": toy,
-    "esnli-small": esnli_small,
-    "esnli": esnli,
-    "cose": cose,
-    "movies": movies,
-    "mnli": mnli,
-    "hans": hans,
-    "cad": cad,
+    load.__name__.replace("_", "-"): load for load in (toy, esnli_small, esnli, cose, movies, mnli, hans, cad)
 }

@@ -59,24 +59,21 @@ def pick_explainers(model: Method, name: str | None = None, steps: int = IG_STEP
     return {} if model.writes else {OWN: lambda model, batch: model.scores(batch)}
 
 
-def probabilities(logits: Tensor) -> ndarray:
-    return logits.float().softmax(-1).cpu().double().numpy()
-
-
 def predict_batch(model: Method, batch: Batch, explainers: Explainers, cuts: Sequence[int]) -> list[Prediction]:
     seen, known = batch, {}
     if model.reads_rationale:  # then that is all of x that there is to classify, or to explain after the fact
         known[OWN] = model.scores(batch)
         seen = delete(batch, top_k_percent(known[OWN], batch.words, max(model.settings.k)))
     logits, sentences = model.answer(batch) if isinstance(model, PtE) else (model.task(seen), [None] * len(batch.rows))
-    whole, lengths = probabilities(logits), [len(row.gold) for row in batch.rows]
+    whole, lengths = logits.softmax(-1).cpu().double().numpy(), [len(row.gold) for row in batch.rows]
     predictions = [Prediction(row, p, {}, said) for row, p, said in zip(batch.rows, whole, sentences, strict=True)]
 
     def cut(r: Tensor, own: bool) -> ndarray:  # (B, 3, C)
         if own and model.reads_rationale:  # at this k it would read r and no more, so without r nothing is left
-            on_r = probabilities(model.task(batch, r))
-            return np.stack([on_r, on_r, probabilities(model.task(batch, 0 * r))], 1)
-        return np.stack([whole, probabilities(model.task(seen, r)), probabilities(model.task(seen, 1 - r))], 1)
+            three = [model.task(batch, r)] * 2 + [model.task(batch, 0 * r)]
+        else:
+            three = [logits, model.task(seen, r), model.task(seen, 1 - r)]
+        return torch.stack(three, 1).softmax(-1).cpu().double().numpy()
 
     for name, explainer in explainers.items():
         scores = known[name] if name in known else explainer(model, seen)

@@ -5,8 +5,8 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import sys
-import tarfile
 import tempfile
 import urllib.request
 import zipfile
@@ -82,9 +82,7 @@ def atomic(path: Path) -> Iterator[IO[bytes]]:
             os.fsync(file.fileno())
         partial.replace(path)
     except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
-        raise UserError(
-            f"{path}: cannot be written ({cause(error)}); make room, and run it again or --resume"
-        ) from error
+        raise UserError(f"{path}: cannot be written ({cause(error)}); make room, then rerun or --resume") from error
     finally:
         partial.unlink(missing_ok=True)
 
@@ -106,10 +104,8 @@ def existing(path: Path) -> Path | None:
 def fetch(url: str, path: Path, checksum: str | None, advice: str = "") -> Path:
     """The file at `path`, plain or gzipped. If it is not there it is downloaded, and appears only if it is whole."""
     if local := existing(path):
-        with (
-            reading(local, "delete it to download it again"),
-            (open if local == path else gzip.open)(local, "rb") as file,
-        ):
+        opener: Any = open if local == path else gzip.open
+        with reading(local, "delete it to download it again"), opener(local, "rb") as file:
             if checksum and hashlib.file_digest(file, "sha256").hexdigest() != checksum:
                 notice(f"{local}: not the publisher's file (another checksum); using it as it is")
         return local
@@ -134,7 +130,6 @@ def unpacked(archive: Path, member: str) -> Iterator[Path]:
                 with zipfile.ZipFile(archive) as zipped:
                     zipped.extract(member, folder)
             else:
-                with tarfile.open(archive) as tar:
-                    tar.extractall(folder, filter="data")
+                shutil.unpack_archive(archive, folder, filter="data")
             Path(folder, member).stat()
         yield Path(folder, member)

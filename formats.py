@@ -1,18 +1,19 @@
 """Files to examples: a table of texts with *marked* highlights, or ERASER's format. docs/data.md describes both."""
 
-import random
+import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from hashlib import blake2b
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from files import UserError, cause, notice, reading
-from tables import NoHeader, Record, open_text, read_table, suffix
+from tables import Record, column, open_text, read_table, suffix
 
 NLI_LABELS = ("entailment", "neutral", "contradiction")
 NON_ENTAILMENT = "non-entailment"  # HANS's label. It is numbered after a run's three, and the last two both match it
@@ -60,10 +61,10 @@ TEXT_COLUMNS = [  # the first that a file has
 ]
 
 
-def needed_columns(names: Iterable[str], labelled: bool) -> list[str]:
+@cache
+def needed_columns(names: tuple[str, ...], labelled: bool) -> list[str]:
     """A file's columns for the texts, then for the label if one is needed; none if any is missing."""
-    names = set(names)
-    texts = next((columns for columns in TEXT_COLUMNS if names.issuperset(columns)), [])
+    texts = next((columns for columns in TEXT_COLUMNS if {*columns} <= {*names}), [])
     label = [name for name in LABEL_COLUMNS if name in names][:labelled]
     return texts + label if texts and len(label) == labelled else []
 
@@ -113,21 +114,20 @@ def table_example(record: Record, columns: Sequence[str]) -> Example:
         texts.append(text)
         marks.append(found)
     highlight = tuple(found for found in marks if found is not None)
-    choices = record.get("choices") or ()
     explanations = (cell(record, key) for n in ("", "_1", "_2", "_3") if (key := f"explanation{n}") in record)
     name = cell(record, "id", "pairid", "idx")
     return Example(
         tuple(texts),
         highlight=highlight if len(highlight) == len(texts) and any(map(any, highlight)) else None,
-        choices=split_choices(choices) if isinstance(choices, str) else tuple(map(str.strip, choices)),
+        choices=split_choices(record.get("choices")),
         explanations=tuple(filter(None, map(str.strip, explanations))),
         ids=(name,) if name else (),
         subset=cell(record, "heuristic"),
     )
 
 
-def split_choices(query: str) -> tuple[str, ...]:
-    return tuple(choice.strip() for choice in query.split("[sep]")) if query.strip() else ()
+def split_choices(query: str | list[str] | None) -> tuple[str, ...]:
+    return tuple(map(str.strip, query.split("[sep]") if isinstance(query, str) else query)) if query else ()
 
 
 def eraser_documents(folder: Path) -> dict[str, str | Path]:
@@ -156,7 +156,7 @@ def eraser_example(record: Record, documents: dict[str, str | Path]) -> Example:
             raise ValueError(f"an evidence spans words {start} to {end} of {len(words)}")
         words[start:end] = b"\1" * (end - start)
     highlight = tuple(map(bytes, marks.values())) if any(map(any, marks.values())) else None
-    return Example(tuple(texts), NO_LABEL, highlight, split_choices(record.get("query") or ""), ids=(name, *docids))
+    return Example(tuple(texts), NO_LABEL, highlight, split_choices(record.get("query")), ids=(name, *docids))
 
 
 # Files and data sets ---------------------------------------------------------------------------
@@ -167,23 +167,23 @@ HELD_OUT = 0.1  # the share of a training file that stands in for a missing spli
 
 
 def read_lines(path: Path, labelled: bool) -> list[Line]:
-    wanted, pick = "a label column and " * labelled + "text, or premise and hypothesis", cache(needed_columns)
+    wanted = "a label column and " * labelled + "text, or premise and hypothesis"
+    if suffix(path) == ".txt" and not labelled:
+        with reading(path, "it must be UTF-8 text"), open_text(path) as file:  # a text, or two and a tab, a line
+            rows = [(n, tuple(line.rstrip("\r\n").split("\t"))) for n, line in enumerate(file, 1) if line.strip()]
+        if not rows or not needed_columns(tuple(map(column, rows[0][1])), False):  # unless it has a header
+            return [(number, "", Example(texts)) for number, texts in rows]
     documents, lines, number = dict[str, str | Path](), [], 0
     try:
-        for number, record in read_table(path, lambda names: pick(tuple(names), labelled), wanted):
-            if "evidences" in (columns := pick(tuple(record), False)):
+        for number, record in read_table(path, lambda names: needed_columns(names, labelled), wanted):
+            if "evidences" in (columns := needed_columns(tuple(record), False)):
                 example = eraser_example(record, documents := documents or eraser_documents(path.parent))
             else:
                 example = table_example(record, columns)
             label = unicodedata.normalize("NFKC", cell(record, *LABEL_COLUMNS)).strip()
-            lines.append((number, re.sub(r"(?<=\d)[.,]0+$|(?<=\w)\.$", "", label), example))  # "1.0" is 1, "bad." bad
+            lines.append((number, re.sub(r"(?<=\d)[.,]00?$|(?<=\w)\.$", "", label), example))  # "1.0" is 1, "bad." bad
     except (TypeError, ValueError, KeyError, AttributeError) as error:
         raise UserError(f"{path}, line {number}: cannot be read ({cause(error)}); mend or remove the row") from error
-    except NoHeader:
-        if labelled or suffix(path) != ".txt":
-            raise
-        with reading(path, "it must be UTF-8 text"), open_text(path) as file:  # a text, or two and a tab, a line
-            return [(n, "", Example(tuple(t.rstrip("\r\n").split("\t")))) for n, t in enumerate(file, 1) if t.strip()]
     # A query that is the same in every row, like "What is the sentiment?", tells nothing.
     if len(lines) > 1 and len(lines[0][2].choices) == len({example.choices for _, _, example in lines}) == 1:
         return [(number, label, replace(example, choices=())) for number, label, example in lines]
@@ -219,9 +219,7 @@ def to_examples(path: Path, lines: Sequence[Line], labels: Sequence[str], labell
         if not whole and not labelled:
             raise UserError(f"{path}, line {number}: a text is empty")
         if example.shape != (first := lines[0][2].shape):
-            raise UserError(
-                f"{path}, line {number}: {in_words(example.shape)}, but the first row has {in_words(first)}"
-            )
+            raise UserError(f"{path}, line {number}: {in_words(example.shape)}, but the first has {in_words(first)}")
         if whole and (numbers[label.casefold()] != NO_LABEL or not labelled):
             examples.append(replace(example, label=numbers[label.casefold()]))
         else:
@@ -274,14 +272,12 @@ def read_dataset(path: Path, seed: int) -> Dataset:
 
 
 def hold_out(path: Path, examples: list[Example], total: int, seed: int) -> list[list[Example]]:
-    """Rows that share a first text stay together: a premise seen in training would flatter the test."""
-    keys = [" ".join(example.texts[0].casefold().split()) for example in examples]
-    sizes = Counter(keys)
-    if len(sizes) < 2:
+    """Rows that share a first text stay together: a premise seen in training would flatter the test.
+
+    The texts are taken in the order of their hashes, so a file that is sorted anew, or grows, keeps its test rows.
+    """
+    keys = [blake2b(ascii((seed, example.texts[0].casefold().split())).encode()).digest()[:8] for example in examples]
+    last = sorted(keys)[min(math.ceil(HELD_OUT * total), len(keys)) - 1]
+    if last == max(keys):
         raise UserError(f"{path}: too few different texts to split into train, val and test")
-    held, size = set(), 0
-    for key in random.Random(seed).sample(sorted(sizes), len(sizes) - 1):
-        if size < HELD_OUT * total:
-            held.add(key)
-            size += sizes[key]
-    return [[e for e, key in zip(examples, keys, strict=True) if (key in held) == side] for side in (False, True)]
+    return [[e for e, key in zip(examples, keys, strict=True) if (key <= last) == held] for held in (False, True)]

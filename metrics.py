@@ -22,10 +22,6 @@ def ratio(a: float | np.number, b: float | np.number) -> float:
     return float(a / b) if b else 0.0
 
 
-def harmonic_mean(precision: float, recall: float) -> float:
-    return ratio(2 * precision * recall, precision + recall)
-
-
 def f1(predicted: ndarray, gold: ndarray) -> float:
     """F1 of two boolean arrays."""
     return ratio(2 * np.count_nonzero(predicted & gold), np.count_nonzero(predicted) + np.count_nonzero(gold))
@@ -126,7 +122,8 @@ def iou_f1(selected: Sequence[list[range]], gold: Sequence[list[range]]) -> floa
         hits = sum(any(iou(a, b) >= 0.5 for b in theirs) for a in ours)
         precisions.append(ratio(hits, len(ours)))
         recalls.append(ratio(hits, len(theirs)))
-    return harmonic_mean(float(np.mean(precisions)), float(np.mean(recalls)))
+    precision, recall = np.mean(precisions), np.mean(recalls)
+    return ratio(2 * precision * recall, precision + recall)
 
 
 # Explanations in words --------------------------------------------------------------------------

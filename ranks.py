@@ -37,16 +37,6 @@ def gather(items: list[Any]) -> list[Any]:
     return list(chain.from_iterable(lists))
 
 
-@contextmanager
-def main_first() -> Iterator[None]:
-    """The others start once the main rank is done, and so find its downloads."""
-    if not MAIN:
-        gather([])
-    yield
-    if MAIN:
-        gather([])
-
-
 def average(values: torch.Tensor) -> torch.Tensor:
     if WORLD > 1:
         dist.all_reduce(values)

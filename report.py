@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 import metrics
 from evaluate import Prediction
 from files import printable
@@ -12,17 +10,14 @@ from files import printable
 
 def columns(rows: Sequence[Sequence[str]]) -> str:
     """The first column on the left, the others on the right; those with nothing under their heading are left out."""
-    cells = [[printable(cell) for cell in column] for column in zip(*rows, strict=True) if any(column[1:])]
-    first, *others = ([(cell, max(map(len, column))) for cell in column] for column in cells)
-    lines = zip(first, *others, strict=True)
-    return "\n".join(
-        (name.ljust(n) + "".join(c.rjust(max(w, 7) + 2) for c, w in rest)).rstrip() for (name, n), *rest in lines
-    )
+    first, *others = ([*map(printable, column)] for column in zip(*rows, strict=True) if any(column[1:]))
+    padded = [[cell.ljust(max(map(len, first))) for cell in first]]
+    padded += [[cell.rjust(2 + max(7, *map(len, column))) for cell in column] for column in others]
+    return "\n".join("".join(cells).rstrip() for cells in zip(*padded, strict=True))
 
 
 def table(title: str, name: str, test: dict[str, Any], ks: Sequence[int]) -> str:
     """The test figures of the method or explainer `name`: beside a random ranking's, and on right and wrong answers."""
-    at = "k = " + ", ".join(map(str, ks))
     lines: list[tuple[str, ...]] = [  # a heading, then the keys that lead to its figure
         ("accuracy", "accuracy"),
         ("macro F1", "macro_f1"),
@@ -37,7 +32,7 @@ def table(title: str, name: str, test: dict[str, Any], ks: Sequence[int]) -> str
         ("sufficiency, AOPC (lower is better)", "suff"),
         *((f"sufficiency, k = {k}", "by_k", str(k), "suff") for k in ks),
         *((f"token F1, k = {k}", "by_k", str(k), "token_f1") for k in ks),
-        (f"IOU F1, {at}", "iou_f1"),
+        *((f"IOU F1, k = {k}", "by_k", str(k), "iou_f1") for k in ks),
         ("AUPRC", "auprc"),
         ("token F1, the paper's convention", "paper", "token_f1"),
         ("AUPRC, the paper's convention", "paper", "auprc"),
@@ -65,21 +60,14 @@ def eraser_record(prediction: Prediction, number: int, labels: Sequence[str], k:
     row, ranking = prediction.row, next(iter(prediction.rankings.values()))
     name, *docids = row.example.ids or (str(number),)
     docids = docids or ([name] if len(row.lengths) == 1 else [f"{name}_premise", f"{name}_hypothesis"])
-    rationales, ends = [], np.cumsum(row.lengths)[:-1]
-    for docid, text, scores, mask in zip(
-        docids, row.example.texts, np.split(ranking.scores, ends), np.split(ranking.selected[k], ends), strict=True
-    ):
-        unread = [float(ranking.scores.min()) - 1] * (len(text.split()) - len(scores))
+    rationales = []
+    for i, (docid, text) in enumerate(zip(docids, row.example.texts, strict=True)):
+        scores, mask = row.by_text(ranking.scores)[i].tolist(), row.by_text(ranking.selected[k])[i]
+        scores += [float(ranking.scores.min()) - 1] * (len(text.split()) - len(scores))  # words that were truncated
         spans = [{"start_token": span.start, "end_token": span.stop} for span in metrics.spans(mask)]
-        rationales.append(
-            {
-                "docid": docid,
-                "soft_rationale_predictions": scores.tolist() + unread,
-                "hard_rationale_predictions": spans,
-            }
-        )
+        rationales.append({"docid": docid, "soft_rationale_predictions": scores, "hard_rationale_predictions": spans})
 
-    def named(probabilities: np.ndarray) -> dict[str, float]:
+    def named(probabilities: Any) -> dict[str, float]:
         return dict(zip(labels, probabilities.tolist(), strict=True))
 
     def cut_at(k: int) -> dict[str, Any]:

@@ -53,7 +53,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
         predictions = evaluate.test(run.model, rows, explainers)
         figures = evaluate.score(run.model, predictions)
-        print(report.table(data.title(name), args.explainer or settings.method, figures, settings.k))
+        title = Path(name).name + " (synthetic)" * (name == "toy")
+        print(report.table(title, args.explainer or settings.method, figures, settings.k))
         if judge:
             figures["audit"] = audit.audit(run, judge, predictions)
             print("\n" + audit.table(figures["audit"]))

@@ -20,10 +20,8 @@ os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "8192")
 
 def flag(default: Any, text: str, low: float | None = None, high: float = math.inf, **argument: Any) -> Any:
     """A setting with a flag. `low` and `high` bound a number; `argument` goes to argparse."""
-    argument = (
-        {"help": text} | ({} if default is False else {"type": str if default is None else type(default)}) | argument
-    )
-    return field(default=default, metadata={"argument": argument, "low": low, "high": high})
+    kind = {} if default is False else {"type": str if default is None else type(default)}
+    return field(default=default, metadata={"argument": kind | argument | {"help": text}, "low": low, "high": high})
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import gzip
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache
+from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
@@ -13,7 +13,7 @@ from typing import IO, Any
 from files import UserError, reading
 
 Record = dict[str, Any]  # by column name, in lower case and with _ for a space
-Pick = Callable[[Iterable[str]], Sequence[str]]  # column names to the ones that are needed, or to none if it lacks any
+Pick = Callable[[tuple[str, ...]], Sequence[str]]  # column names to those that are needed, or none if any is missing
 HEAD = 100  # lines in which to look for the header
 QUOTED = re.compile(r'"(?:[^"]|"")*"')
 
@@ -27,7 +27,7 @@ def open_text(path: Path) -> IO[str]:
     return opener(path, "rt", encoding="utf-8-sig", newline="")
 
 
-@cache
+@lru_cache
 def column(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 
@@ -39,54 +39,44 @@ def read_table(path: Path, pick: Pick, wanted: str) -> Iterator[tuple[int, Recor
         if suffix(path) in (".jsonl", ".ndjson", ".json") or "".join(head).lstrip().startswith('{"'):
             yield from json_rows(path, chain(head, file), pick, wanted)
             return
-        # The header is the first line that holds the columns, so it also tells the separator.
-        for start, line in enumerate(head, 1):
-            for separator in sorted(",\t;|", key=line.count, reverse=True):
-                names = [column(name) for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
-                if needed := pick(names):
-                    if twice := [name for name in needed if names.count(name) > 1]:
-                        raise UserError(f"{path}, line {start}: two columns are called {twice[0]}")
-                    least, spaced = 1 + max(map(names.index, needed)), f"{separator} " in line
-                    for number, cells in split(path, chain(head[start:], file), start, separator, len(names), spaced):
-                        if len(cells) < least or any(map(str.strip, cells[len(names) :])):
-                            raise UserError(f"{path}, line {number}: {len(cells)} cells under a header of {len(names)}")
-                        if [column(cells[names.index(name)][:20]) for name in needed] != [*needed]:  # a header again
-                            yield number, dict(zip(names, cells, strict=False))
-                    return
-    raise NoHeader(f"{path}: no header with {wanted} in its first {HEAD} lines")
+        # The header is the first line that holds the columns, so it also tells the separator. A title like "Review"
+        # can pass for one, so a line of one cell comes last.
+        headers = [
+            (start, separator, names)
+            for start, line in enumerate(head, 1)
+            for separator in sorted(",\t;|", key=line.count, reverse=True)
+            if pick(names := tuple(map(column, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))))
+        ]
+        if not headers:
+            raise UserError(f"{path}: no header with {wanted} in its first {HEAD} lines")
+        start, separator, names = min(headers, key=lambda header: sum(map(bool, header[2])) < 2)
+        needed = {names.index(name): name for name in pick(names)}
+        if twice := [name for name in needed.values() if names.count(name) > 1]:
+            raise UserError(f"{path}, line {start}: two columns are called {twice[0]}")
+        reader = split(chain(head[start:], file), separator, len(names), spaced=f"{separator} " in head[start - 1])
+        number = start + 1
+        try:
+            for cells in reader:
+                if any(map(str.strip, cells)):
+                    if len(cells) <= max(needed) or any(map(str.strip, cells[len(names) :])):
+                        raise csv.Error(f"{len(cells)} cells under a header of {len(names)}")
+                    if any(column(cells[i][:20]) != name for i, name in needed.items()):  # not the header again
+                        yield number, dict(zip(names, cells, strict=False))
+                number = start + reader.line_num + 1
+        except csv.Error as error:
+            raise UserError(f"{path}, line {number}: {error}; is the file cut short, or a quote amiss?") from error
 
 
-class NoHeader(UserError):
-    pass
-
-
-def split(
-    path: Path, lines: Iterable[str], start: int, separator: str, width: int, spaced: bool
-) -> Iterator[tuple[int, list[str]]]:
-    """The cells of each row that has any, in the lines that follow line `start`."""
-    quotes = True
+def split(lines: Iterable[str], separator: str, width: int, spaced: bool) -> Any:
+    quoting: Any = csv.QUOTE_MINIMAL
     if separator == "\t":
         # Spreadsheets quote a TSV's cells as in CSV. Scripts do not, and there a quote that is taken to open a
         # cell swallows the rows up to the next one. Such a file has whole lines, and quotes that CSV forbids.
         lines = list(lines)
         rows = [line.rstrip("\r\n").split("\t") for line in lines if line.strip()]
         stray = any('"' in cell and not QUOTED.fullmatch(cell.strip()) for row in rows for cell in row)
-        quotes = not (stray and all(len(row) == width for row in rows))
-    reader = csv.reader(
-        lines,
-        delimiter=separator,
-        quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
-        skipinitialspace=spaced,
-        strict=True,
-    )
-    number = start + 1
-    try:
-        for cells in reader:
-            if any(map(str.strip, cells)):
-                yield number, cells
-            number = start + reader.line_num + 1
-    except csv.Error as error:
-        raise UserError(f"{path}, line {number}: {error}; is the file cut short, or a quote left open?") from error
+        quoting = csv.QUOTE_NONE if stray and all(len(row) == width for row in rows) else quoting
+    return csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=spaced, strict=True)
 
 
 def json_rows(path: Path, lines: Iterable[str], pick: Pick, wanted: str) -> Iterator[tuple[int, Record]]:
@@ -96,6 +86,6 @@ def json_rows(path: Path, lines: Iterable[str], pick: Pick, wanted: str) -> Iter
         elif line.strip():
             with reading(f"{path}, line {number}", "each line must be one JSON object"):
                 record = {column(key): value for key, value in json.loads(line).items()}
-            if not pick(record):
+            if not pick(tuple(record)):
                 raise UserError(f"{path}, line {number}: this row does not have {wanted}")
             yield number, record

@@ -1,5 +1,6 @@
 """Words to a checkpoint's token ids, one word at a time, so that every piece knows its word."""
 
+import io
 import struct
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -54,12 +55,9 @@ class Tokenizer:
 
 def read_template(probe: tokenizers.Encoding) -> Layout:
     """The special tokens of an encoding, and where its texts stand among them."""
-    layout: Layout = []
-    for token, token_type, text in zip(probe.ids, probe.type_ids, probe.sequence_ids, strict=True):
-        item = (token if text is None else (FIRST, SECOND)[text], token_type)
-        if text is None or item not in layout:
-            layout.append(item)
-    return layout
+    items = zip(probe.ids, probe.type_ids, probe.sequence_ids, strict=True)
+    layout = [(token if text is None else (FIRST, SECOND)[text], kind) for token, kind, text in items]
+    return [item for i, item in enumerate(layout) if item[0] >= 0 or item not in layout[:i]]  # "a" may be two pieces
 
 
 def load_tokenizer(name: str) -> Tokenizer:
@@ -92,40 +90,27 @@ def from_spiece(data: bytes) -> tokenizers.Tokenizer:
                 # do the same here, and keep BigBird's own markers out of a user's text as well.
                 score = 1.0 if kind == USER_DEFINED and text not in ("[CLS]", "[SEP]", "[MASK]") else -100.0
             vocab.append((text, score))
-        elif (field == 2 and values.get(3, b"\1") != b"\1") or (field == 3 and values.get(2)):
+        elif (field == 2 and values.get(3, b"\1")[0] != 1) or (field == 3 and values.get(2)):
             raise ValueError("only a Unigram model with no character map is supported")
     backend = tokenizers.Tokenizer(models.Unigram(vocab, unknown, False))
-    backend.normalizer = normalizers.Sequence(
-        [normalizers.Strip(), normalizers.Prepend("▁"), normalizers.Replace(tokenizers.Regex(" +"), "▁")]
-    )
-    backend.post_processor = processors.TemplateProcessing(
-        single="[CLS] $A [SEP]",
-        pair="[CLS] $A [SEP] $B [SEP]",
-        special_tokens=[(marker, backend.token_to_id(marker)) for marker in ("[CLS]", "[SEP]")],
-    )
+    spaces = normalizers.Replace(tokenizers.Regex(" +"), "▁")
+    backend.normalizer = normalizers.Sequence([normalizers.Strip(), normalizers.Prepend("▁"), spaces])
+    sep, cls = ((marker, backend.token_to_id(marker)) for marker in ("[SEP]", "[CLS]"))
+    backend.post_processor = processors.TemplateProcessing("[CLS] $A [SEP]", "[CLS] $A [SEP] $B [SEP]", [cls, sep])
     return backend
 
 
 def protobuf_fields(data: bytes) -> Iterator[tuple[int, bytes]]:
     """Each field of a protobuf message: its number, and its value still as bytes."""
+    stream = io.BytesIO(data)
 
-    def varint(at: int) -> tuple[int, int]:
-        value = shift = 0
-        while True:
-            value |= (data[at] & 0x7F) << shift
-            at, shift = at + 1, shift + 7
-            if data[at - 1] < 0x80:
-                return value, at
+    def varint() -> int:
+        byte = stream.read(1)[0]
+        return byte if byte < 0x80 else byte & 0x7F | varint() << 7
 
-    at = 0
-    while at < len(data):
-        key, at = varint(at)
-        wire = key & 7
-        if wire == 2:
-            size, at = varint(at)
-        else:
-            size = varint(at)[1] - at if wire == 0 else {1: 8, 5: 4}[wire]
-        if at + size > len(data):
+    while stream.tell() < len(data):
+        number, wire = divmod(varint(), 8)
+        size = varint() if wire == 2 else {0: 8, 1: 8, 5: 4}[wire]
+        if len(value := varint().to_bytes(8, "little") if wire == 0 else stream.read(size)) < size:
             raise ValueError("the file is cut short")
-        yield key >> 3, data[at : at + size]
-        at += size
+        yield number, value

@@ -142,6 +142,19 @@ def test_one_file_is_split_by_seed_and_first_text(tmp_path):
     assert sum(len({e.texts[0] for e in split}) for split in (first.train, first.val, first.test)) == 100
 
 
+def test_a_file_that_grows_or_is_sorted_anew_is_not_tested_on_its_training_rows(tmp_path):
+    rows = [[f"text {i}", "xy"[i % 2]] for i in range(1200)]
+    before, after = (
+        data.load_dataset(str(write(tmp_path / "a.csv", as_csv([TABLE[0], *r])))) for r in (rows[:1000], rows[::-1])
+    )
+    assert not {*before.train} & {*after.test}
+
+
+def test_a_title_is_not_taken_for_a_lone_column(tmp_path):
+    path = write(tmp_path / "a.csv", "Review,\nid,text\n7,fine\n")
+    assert [e.texts for e in formats.read_file(path, ["y"], labelled=False)] == [("fine",)]
+
+
 def test_a_folder_keeps_its_splits(tmp_path):
     write(tmp_path / "Train.tsv", SAVED_AS["script.tsv"])
     write(tmp_path / "test.jsonl.gz", SAVED_AS["a.jsonl"])
