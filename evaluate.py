@@ -24,7 +24,7 @@ from files import UserError
 from formats import NON_ENTAILMENT
 from pte import PtE, Sentence
 from refer import Method, delete
-from settings import autocast
+from settings import autocast, release_memory
 
 OWN = "own"  # the ranking that a method makes itself
 Explainers = dict[str, Explainer]
@@ -103,9 +103,10 @@ def predict(
     order = np.argsort([row.size for row in rows], kind="stable")[ranks.RANK :: ranks.WORLD].tolist()
     bar = tqdm(None, "evaluating", len(order), leave=False, disable=bool(done) or not ranks.MAIN or None)
     with autocast(settings), bar, torch.compiler.set_stance("force_eager") if settings.compile else nullcontext():
-        for part in within_budget([rows[i] for i in order], settings.batch_tokens):
+        for n, part in enumerate(within_budget([rows[i] for i in order], settings.batch_tokens), 1):
             predictions += predict_batch(model, collate(part, settings.device), explainers, cuts)
             (done or bar.update)(len(part))
+            release_memory(n)
     return [prediction for _, prediction in sorted(ranks.gather(list(zip(order, predictions, strict=True))))]
 
 

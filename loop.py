@@ -27,7 +27,7 @@ from batches import Row, by_length, collate, within_budget
 from files import UserError, reading
 from model import Layer, use_standing_gradient
 from refer import Method
-from settings import autocast
+from settings import autocast, release_memory
 
 WARM_UP = 0.1  # the share of the steps over which the learning rate rises; it then falls to 0
 
@@ -174,6 +174,7 @@ def fit_stage(trainer: Trainer, train: Sequence[Row], val: Sequence[Row], state:
                 raise UserError(f"the loss or a weight is not finite at step {state.step}; train with a lower --lr")
             bar.set_postfix(loss=f"{record['loss']:.3f}", refresh=False)
             bar.update()
+            release_memory(state.step)
 
             if epoch_ends:
                 record["val"] = found = validate(model, val)

@@ -1,8 +1,10 @@
 """Every setting of a run, declared once: its default, its limits, and the flag that sets it."""
 
 import argparse
+import ctypes
 import math
 import os
+import platform
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -133,6 +135,12 @@ def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
+
+
+def release_memory(batches: int) -> None:
+    """Each kernel that is kept pins a hole in glibc's heap: with T5, 25 MB a step. So we hand the holes back."""
+    if batches % 25 == 0 and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def autocast(settings: Settings) -> torch.autocast:
