@@ -157,7 +157,7 @@ def page(title: str, explanations: Sequence[Explanation]) -> str:
     boxed = 'Darker is a higher score. <span class="top">Boxed</span> words are the top {}%. '
     legend = "".join(boxed.format(k) for k in explanations[0].ks[-1:])
     if any(word.gold for e in explanations for word in e.words):
-        legend += '<span class="gold">Underlined</span> words are those that people highlighted.'
+        legend += '<span class="gold">Underlined</span> words are gold.'
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">

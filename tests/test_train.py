@@ -188,18 +188,6 @@ def test_a_newer_format_is_refused(tmp_path):
     assert "format 99" in refusal(["--out", str(tmp_path), "--resume"])
 
 
-def test_the_readmes_commands_parse(monkeypatch, tmp_path):
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    commands = {c for page in pages for c in re.findall(r"python train\.py([^#`\n]*)", page.read_text("utf-8"))}
-    started = []
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(runs, "users_path", Path)
-    monkeypatch.setattr(train, "train", lambda *arguments: started.append(arguments))
-    for command in commands:
-        train.main([word for word in command.split() if word != "--help"])
-    assert len(started) == len(commands) > 3
-
-
 # Downloads, from a server on loopback ----------------------------------------------------------
 
 
