@@ -24,30 +24,27 @@ import runs
 import train
 from baselines import gold
 from batches import Row
-from evaluate import Prediction, answers, predict
 from files import UserError, notice
 from formats import Example
+from scoring import Prediction, answers, predict
 
 MARGIN = 0.1  # of accuracy, beyond sampling error. Honest models differ from the judge too, by having trained otherwise
 SHARED = ("dataset", "preset", "encoder", "train_size", "max_length", "max_steps", "epochs", "batch_size", "lr")
 
 
-def find_judge(run: runs.Run, run_folder: Path, folder: Path | None, data_dir: str | None) -> runs.Run:
+def find_judge(run: runs.Run, run_folder: Path, data_dir: str | None) -> runs.Run:
     """Load the judge, after training it if it is not there. Runs with the same data and recipe share one."""
     ours = run.model.settings
     given = {name: getattr(ours, name) for name in SHARED}
     if run.model.writes:
         given = {name: given[name] for name in ("dataset", "preset", "train_size", "max_steps")}
     given["seed"] = ours.seed if Path(ours.dataset).is_absolute() else 0  # it splits a user's file
-    folder = folder or run_folder.resolve().parent / f"judge-{zlib.crc32(json.dumps(given).encode()):08x}"
-    if (folder / runs.SETTINGS).exists() and (method := runs.describe(folder)[0].method) != "judge":
-        raise UserError(f"{folder}: is a {method} run; --judge needs one of --method judge, or a new folder")
+    folder = run_folder.resolve().parent / f"judge-{zlib.crc32(json.dumps(given).encode()):08x}"
     if not (folder / runs.METRICS).exists():
         notice(f"training the judge, once, in {folder}")
         here = {"method": "judge", "device": ours.device, "dtype": ours.dtype, "data_dir": data_dir}
-        fresh = {} if (folder / runs.SETTINGS).exists() else given | {"eval_size": 1000}
         with redirect_stdout(sys.stderr):
-            train.train(runs.settings_for(folder, True, fresh | here), folder, resume=True)
+            train.train(runs.settings_for(folder, True, given | here | {"eval_size": 1000}), folder, resume=True)
     judge = runs.load(folder, ours.device, ours.dtype)
     if judge.labels != run.labels:
         raise UserError(f"{folder}: the judge has the labels {', '.join(judge.labels)}, not {', '.join(run.labels)}")
@@ -73,7 +70,9 @@ def audit(run: runs.Run, judge: runs.Run, predictions: Sequence[Prediction]) -> 
     found["random"] = figures(predictions, "random", k)
     if marked := [row for row in rows if row.gold.any()]:
         found["gold"] = figures(predict(run.model, marked, {"gold": gold}, [k]), "gold", k)
-    found["empty"] = figures(predict(run.model, rows, {"all": gold}, [100]), "all", 100, (0, 2, 1))  # the rest of 100%
+    found["empty"] = figures(
+        predict(run.model, rows, {"gold": gold}, [100]), "gold", 100, (0, 2, 1)
+    )  # the rest of 100%
     verdict, sentence = judgement(found, len(rows), run.model.reads_rationale)
     return {"k": k, **found, "verdict": verdict, "sentence": sentence}
 

@@ -116,17 +116,10 @@ EXPLAINERS |= dict(random=random, gold=gold)  # the controls
 # REFER as printed, and UNIREX (Chan et al. 2022) -----------------------------------------------
 
 
-class AsPrinted(REFER):
-    """Equations 5.1 to 5.6 with no remedy: the task model trains on the rest too."""
+class PaperREFER(REFER):
+    """Equations 5.1 to 5.6 with no remedy, and the authors' settings and one-sided estimator."""
 
-    def task_on_rest(self, batch: Batch, keep: Tensor) -> Tensor:
-        return self.task(batch, keep)
-
-
-class PaperREFER(AsPrinted):
-    """With the authors' settings and their one-sided estimator."""
-
-    fixed = {"estimator": "aimle"}
+    rest_trains_task, fixed = True, {"estimator": "aimle"}
     defaults = {"smoothing": 0.0, "balance": 1.0, "unguided_lr": 1.0, "noise": 1.0, "target": 1.0}
 
     def __init__(self, encoder: Encoder, schema: Schema, settings: Settings) -> None:
@@ -134,10 +127,10 @@ class PaperREFER(AsPrinted):
         self.aimle = AIMLE(settings.noise, settings.target, torch.inf, 0.0, 1e-4, central=False, centre=False)
 
 
-class UnirexDLM(AsPrinted):
+class UnirexDLM(REFER):
     """No gradient through top-k, so only the highlights teach the extractor."""
 
-    fixed: ClassVar[dict[str, Any]] = {"estimator": "none", "noise": 0.0}
+    rest_trains_task, fixed = True, {"estimator": "none", "noise": 0.0}
 
 
 class UnirexSLM(UnirexDLM):

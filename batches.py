@@ -27,10 +27,6 @@ class Schema:
     labels: tuple[str, ...]
     shape: tuple[int, int]  # how many texts an example has, and how many choices
 
-    @property
-    def multiple_choice(self) -> bool:
-        return self.shape[1] > 1
-
 
 @dataclass(frozen=True, slots=True)
 class Row:

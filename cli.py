@@ -1,7 +1,6 @@
 """The flags that explain.py and score.py share."""
 
 import argparse
-import os
 import re
 import sys
 from collections.abc import Sequence
@@ -11,8 +10,6 @@ import runs
 from baselines import EXPLAINERS, IG_STEPS
 from files import UserError
 from settings import BF16, FP32
-
-MOST_STEPS = 4096
 
 
 def parser(description: str | None, dtype: str) -> argparse.ArgumentParser:
@@ -32,26 +29,23 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argpar
     # `--k 10 50 "a text"`: argparse would take the text for a third k, so each number gets a --k of its own.
     words: list[str] = []
     for word in sys.argv[1:] if argv is None else argv:
-        words += ["--k", word] if words[-2:-1] == ["--k"] and re.fullmatch(r"-?[\d.]+", word) else [word]
+        further = words[-2:-1] == ["--k"] and re.fullmatch(r"-?[\d.]+", word)
+        words += ["--k", word] if further else word.split("=", 1) if word.startswith("--k=") else [word]
     args = parser.parse_intermixed_args(words)
     if args.steps is not None and args.explainer != "ig":
         raise UserError("--steps is for --explainer ig")
     args.steps = IG_STEPS if args.steps is None else args.steps
-    if not 1 <= args.steps <= MOST_STEPS:
-        raise UserError(f"--steps must be from 1 to {MOST_STEPS}, not {args.steps}")
     if args.eval_size is not None and args.eval_size < 1:
         raise UserError(f"--eval-size must be at least 1, not {args.eval_size}")
     return args
 
 
 def check_outputs(outputs: Sequence[Path | None], run: Path, source: str | None) -> None:
-    """Before the work is done: each output can be written, and takes the place of nothing that is read."""
+    """Before the work is done: each output has a folder, and takes the place of nothing that is read."""
     taken = {(run / name).resolve() for name in runs.FILES} | {Path(source or run).resolve()}
     taken |= {p.resolve() for p in Path(source or run).glob("*") if re.match("train|val|dev|test|docs", p.name.lower())}
     for path in filter(None, outputs):
-        if path.resolve() in taken or path.is_dir():
-            raise UserError(f"{path} is a folder, an input or another output; choose another name")
+        if path.resolve() in taken or (path.exists() and not path.is_file()):
+            raise UserError(f"{path} is an input, another output, or no plain file; choose another name")
         taken.add(path.resolve())
         path.parent.mkdir(parents=True, exist_ok=True)
-        if not os.access(path.parent, os.W_OK):
-            raise UserError(f"{path}: its folder cannot be written to")

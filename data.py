@@ -14,7 +14,7 @@ from pathlib import Path
 
 from files import UserError, existing, fetch, notice, unpacked
 from formats import NLI_LABELS, NON_ENTAILMENT, Dataset, Example, label_numbers, read_dataset, read_file, split_files
-from tables import read_table
+from sheets import read_table
 
 GITHUB = "https://raw.githubusercontent.com"
 ERASER_URL = "https://www.eraserbenchmark.com/zipped"
@@ -75,24 +75,23 @@ ESNLI_SHA256 = {
 }
 
 
+def read_esnli(data_dir: Path, name: str) -> list[Example]:
+    advice = ", or use --dataset esnli-small, which needs only the dev and test files (15 MB)" * ("train" in name)
+    return read_file(fetch(f"{ESNLI_URL}/{name}", data_dir / "esnli" / name, ESNLI_SHA256[name], advice), NLI_LABELS)
+
+
 def esnli(data_dir: Path) -> Dataset:
     """The official splits."""
-    advice = ", or use --dataset esnli-small, which needs only the dev and test files (15 MB)"
-    paths = [fetch_esnli(data_dir, name, advice) for name in ESNLI_SHA256]
-    train_1, train_2, dev, test = (read_file(path, NLI_LABELS) for path in paths)
+    train_1, train_2, dev, test = (read_esnli(data_dir, name) for name in ESNLI_SHA256)
     return Dataset("esnli", NLI_LABELS, train_1 + train_2, dev, test)
 
 
 def esnli_small(data_dir: Path) -> Dataset:
     """The official dev file, split about 90/10 into train and validation, and the official test file."""
-    dev, test = (read_file(fetch_esnli(data_dir, f"esnli_{name}.csv"), NLI_LABELS) for name in ("dev", "test"))
+    dev, test = (read_esnli(data_dir, f"esnli_{name}.csv") for name in ("dev", "test"))
     # By premise, since each recurs in about three rows; by hash, so that the split never varies.
     held = {e for e in dev if zlib.crc32(" ".join(e.texts[0].split()).encode()) % 10 == 0}
     return Dataset("esnli-small", NLI_LABELS, [e for e in dev if e not in held], [e for e in dev if e in held], test)
-
-
-def fetch_esnli(data_dir: Path, name: str, advice: str = "") -> Path:
-    return fetch(f"{ESNLI_URL}/{name}", data_dir / "esnli" / name, ESNLI_SHA256[name], advice)
 
 
 # ERASER's film reviews and CoS-E ---------------------------------------------------------------

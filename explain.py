@@ -21,10 +21,10 @@ import cli
 import data
 import runs
 from baselines import IG_STEPS
-from evaluate import pick_explainers, predict
 from explanation import Explanation, page
 from files import UserError, command, write_text
 from formats import Example
+from scoring import pick_explainers, predict
 from settings import FP32
 
 CHUNK = 2048  # examples that are sorted by length together

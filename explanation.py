@@ -2,20 +2,18 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from html import escape
 from itertools import groupby, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
-from evaluate import Prediction
 from files import printable
 from formats import NO_LABEL, NON_ENTAILMENT
+from scoring import Prediction
 
 SHADES = (231, 230, 229, 228, 227, 220, 214)  # of a terminal's 256 colours: white to orange
 
 
-@dataclass(frozen=True)
-class Word:
+class Word(NamedTuple):
     text: str
     segment: int  # which of the texts
     start: int  # texts[segment][start:end] is the word
@@ -111,7 +109,7 @@ class Explanation:
             heading += f" <span>{'✗ wrong' if wrong else '✓ right'}; gold: {safe(self.named(self.gold_label))}</span>"
         parts = [f"<header>{heading}</header>"]
         for _, group in groupby(zip(self.words, heats, strict=True), lambda pair: pair[0].segment):
-            parts.append("<p>" + " ".join(word_html(word, heat, bool(self.ks)) for word, heat in group) + "</p>")
+            parts.append("<p>" + " ".join(word_html(word, heat) for word, heat in group) + "</p>")
         parts += [f"<p><small>{name}</small> {safe(note)}</p>" for name, note in self.notes()]
         return f'<article class="refer{" wrong" * wrong}">{"".join(parts)}</article>'
 
@@ -130,7 +128,7 @@ STYLE = """
 .refer.wrong header span { color: #c62828; font-weight: 600 }
 .refer p, .refer h1 { margin: 0 }
 .refer h1 { font-size: 1.3em }
-.refer header, .refer small, .refer .unread { color: #59636e }
+.refer header, .refer small { color: #59636e }
 .refer header b { color: #1b1b1b; margin-right: .5em }
 .refer header span { float: right }
 .refer p span { padding: 1px 2px; border-radius: 3px }
@@ -143,13 +141,10 @@ def safe(text: str) -> str:
     return escape(printable(text))
 
 
-def word_html(word: Word, heat: float, ranked: bool) -> str:
-    if word.score is None:
-        return f'<span class="{"unread" * ranked}{" gold" * word.gold}">{safe(word.text)}</span>'
-    classes, title = "top" * word.selected + " gold" * word.gold, f"score {word.score:.3f}"
-    title += "".join(f"; in the top {k}%" for k in word.selected_at[:1])
-    style = f"background:rgba(255,170,0,{0.75 * heat**2:.2f})"
-    return f'<span class="{classes}" title="{title}" style="{style}">{safe(word.text)}</span>'
+def word_html(word: Word, heat: float) -> str:
+    classes, shade = "top" * word.selected + " gold" * word.gold, f"background:rgba(255,170,0,{0.75 * heat**2:.2f})"
+    title = "" if word.score is None else f"{word.score:.3f}" + "".join(f"; top {k}%" for k in word.selected_at[:1])
+    return f'<span class="{classes}" title="{title}" style="{shade}">{safe(word.text)}</span>'
 
 
 def page(title: str, explanations: Sequence[Explanation]) -> str:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from files import UserError, cause, notice, reading
-from tables import Record, column, open_text, read_table, suffix
+from sheets import Record, column, open_text, read_table, suffix
 
 NLI_LABELS = ("entailment", "neutral", "contradiction")
 NON_ENTAILMENT = "non-entailment"  # HANS's label. It is numbered after a run's three, and the last two both match it
@@ -52,12 +52,12 @@ class Dataset:
 
 # One row ---------------------------------------------------------------------------------------
 
-LABEL_COLUMNS = "label gold_label labels class classification category target sentiment answer".split()
+LABEL_COLUMNS = "label gold_label labels class classification target sentiment answer category".split()
 TEXT_COLUMNS = [  # the first that a file has
     names.split("+")
     for names in "premise+hypothesis sentence1+sentence2 sentence_1+sentence_2 text1+text2 text_1+text_2 text_a+text_b "
-    "text+text_pair text+hypothesis question1+question2 question+sentence question+passage annotation_id+evidences "
-    "text sentence review document question".split()
+    "text+text_pair text+hypothesis question1+question2 question+sentence question+passage context+question "
+    "question+text annotation_id+evidences text sentence review document question".split()
 ]
 
 
@@ -79,7 +79,7 @@ def cell(record: Record, *names: str) -> str:
 
 
 # *word* or *a few words*. A star that touches a letter on its outside, or a space on its inside, is text.
-MARKED = re.compile(r"(?<![\w*])\*([^\s*]\S{0,200}?|[^\s*][^*]*[^\s*])\*(?![\w*])")
+MARKED = re.compile(r"(?<![\w*])\*(?!\))([^\s*]\S{0,200}?|[^\s*][^*]*[^\s*])\*(?![\w*])")
 
 
 def strip_marks(marked: str) -> tuple[str, bytes]:
@@ -126,8 +126,9 @@ def table_example(record: Record, columns: Sequence[str]) -> Example:
     )
 
 
-def split_choices(query: str | list[str] | None) -> tuple[str, ...]:
-    return tuple(map(str.strip, query.split("[sep]") if isinstance(query, str) else query)) if query else ()
+def split_choices(query: Any) -> tuple[str, ...]:
+    choices = query.split("[sep]") if isinstance(query, str) else query["text"] if isinstance(query, dict) else query
+    return tuple(map(str.strip, choices)) if query else ()
 
 
 def eraser_documents(folder: Path) -> dict[str, str | Path]:
@@ -257,17 +258,23 @@ def read_dataset(path: Path, seed: int) -> Dataset:
     if "train" not in files:
         raise UserError(f"{path}: has no train.csv, train.tsv or train.jsonl")
     lines = read_lines(files["train"], True)
-    labels, choices = label_set(lines), lines[0][2].shape[1] if lines else 0
+    _, first = next(read_table(files["train"], lambda names: needed_columns(names, True), ""), (0, {}))
+    labels, choices, columns = label_set(lines), lines[0][2].shape[1] if lines else 0, needed_columns((*first,), True)
+    if len(first.keys() & {*LABEL_COLUMNS, *chain(*TEXT_COLUMNS)}) > len(columns):  # there was a choice
+        notice(f"{files['train']}: reading the columns {', '.join(columns)}; rename them to have others read")
     if choices > 1:
         labels = tuple(chr(ord("A") + i) for i in range(choices))
+    elif labels == ("0", "1", "2") and columns[0] == "premise":
+        labels = NLI_LABELS
     splits: dict[str, Any] = {"train": to_examples(files["train"], lines, labels)}
     if not 2 <= len(labels) <= 1000:
         raise UserError(f"{files['train']}: has {len(labels):,} different labels; training needs from 2 to 1,000")
+    total = len(splits["train"])
     for split in ("test", "val"):
         if split in files:
             splits[split] = read_file(files[split], labels)
         else:
-            splits["train"], splits[split] = hold_out(files["train"], splits["train"], len(lines), seed)
+            splits["train"], splits[split] = hold_out(files["train"], splits["train"], total, seed)
     return Dataset(path.name, labels, **splits)
 
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from files import UserError, cause, reading
 
 REFETCH = "delete it and fetch it again"
+JOINED = {"qkv": ("query", "key", "value"), "kv": ("k", "v"), "wi": ("wi_0", "wi_1")}  # faster as one product
 SAFETENSORS_TYPES = dict(F64=torch.float64, F32=torch.float32, F16=torch.float16, BF16=torch.bfloat16, BOOL=torch.bool)
 SAFETENSORS_TYPES |= dict(I64=torch.int64, I32=torch.int32, I16=torch.int16, I8=torch.int8, U8=torch.uint8)
 
@@ -49,29 +49,22 @@ def read_config(name: str) -> dict[str, Any]:
         return dict(json.loads(path.read_bytes()))
 
 
-def read_weights(name: str) -> dict[str, Tensor]:
-    path = find(name, "model.safetensors", "pytorch_model.bin")
+def load_weights(name: str, network: nn.Module, table: list[tuple[str, str]], unused: str, skip: int = 0) -> None:
+    """Rename each tensor by `table`, drop the `unused`, and the first `skip` positions. Any misfit is an error."""
+    path, weights = find(name, "model.safetensors", "pytorch_model.bin"), {}
     with reading(path, REFETCH):
-        if path.suffix == ".safetensors":
-            return read_safetensors(path)
-        return dict(torch.load(path, map_location="cpu", weights_only=True))
-
-
-def rename(theirs: dict[str, Tensor], table: list[tuple[str, str]], unused: str) -> dict[str, Tensor]:
-    """Apply each pattern and replacement to every name in turn, and drop the names that then match `unused`."""
-    weights = {}
+        theirs = read_safetensors(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
     for key, tensor in theirs.items():
         for pattern, replacement in table:
             key = re.sub(pattern, replacement, key)
         if not re.match(unused, key):
-            weights[key] = tensor
-    return weights
-
-
-def load_weights(name: str, network: nn.Module, translate: Callable[[dict[str, Tensor]], dict[str, Tensor]]) -> None:
-    """A missing, misshapen or unknown tensor is an error."""
+            weights[key] = tensor[skip:] if key == "positions.weight" else tensor
     try:
-        network.load_state_dict(translate(read_weights(name)), strict=True)
+        for key in network.state_dict().keys() - weights.keys():
+            stem, layer, kind = key.rsplit(".", 2) if key.count(".") > 1 else ("", "", "")
+            if parts := JOINED.get(layer):
+                weights[key] = torch.cat([weights.pop(f"{stem}.{part}.{kind}") for part in parts])
+        network.load_state_dict(weights, strict=True)
     except (KeyError, RuntimeError) as error:
         detail = f"no {error}" if isinstance(error, KeyError) else str(error).splitlines()[-1].strip()[:200]
         raise UserError(f"{name}: the weights do not fit config.json: {detail}") from error

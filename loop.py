@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import signal
 import sys
@@ -19,13 +20,12 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
-import evaluate
-import metrics
 import ranks
 import runs
+import scoring
 from batches import Row, by_length, collate, within_budget
-from files import UserError, reading
-from model import Layer, use_standing_gradient
+from files import UserError
+from model import Layer
 from refer import Method
 from settings import autocast, release_memory
 
@@ -33,9 +33,9 @@ WARM_UP = 0.1  # the share of the steps over which the learning rate rises; it t
 
 
 class Trainer:
-    """What updates the part of a model that its current stage trains. `guided`: whether any row has a highlight."""
+    """What updates the part of a model that its current stage trains."""
 
-    def __init__(self, model: Method, guided: bool = True) -> None:
+    def __init__(self, model: Method) -> None:
         settings, depth = model.settings, model.config.layers
         model.requires_grad_(False).zero_grad()
         part = model.get_submodule(model.stage).requires_grad_()
@@ -43,14 +43,15 @@ class Trainer:
         for name, parameter in part.named_parameters():
             layer = re.search(r"layers\.(\d+)", name)
             layers_above = depth - 1 - int(layer[1]) if layer else depth * ("encoder" in name)  # embeddings, or a head
-            slow = name.startswith("extractor") and not (settings.plausibility and guided)
+            slow = name.startswith("extractor") and not settings.plausibility
             share = settings.layer_decay**layers_above * (settings.unguided_lr if slow else 1)
             groups.setdefault(share, []).append(parameter)
         scaled = [{"params": parameters, "scale": scale} for scale, parameters in groups.items()]
         self.optimizer = torch.optim.AdamW(scaled, betas=(0.9, 0.98), weight_decay=0, fused=True)  # the paper's code's
         for name, module in part.named_modules():
-            if name.endswith(".tokens") and ranks.WORLD == 1:
-                use_standing_gradient(module)
+            if name.endswith(".tokens") and ranks.WORLD == 1 and module.weight.is_cpu:
+                # A batch touches few rows: adding them to a standing gradient is faster than building a new table.
+                module.sparse, module.weight.grad = True, torch.zeros_like(module.weight)
             if isinstance(module, Layer) and settings.compile:  # layer by layer, so that they share a few graphs
                 module.compile(dynamic=True)
         self.model, self.shared = model, None
@@ -75,7 +76,9 @@ class Trainer:
         self.optimizer.zero_grad(set_to_none=False)
 
         state = {name.rpartition(".")[2]: buffer for name, buffer in self.model.named_buffers()}
-        found = ranks.average(torch.stack([*torch.stack(terms).sum(0), *state.values(), terms[0].new_full((), stop)]))
+        found = torch.stack([*torch.stack(terms).sum(0), *state.values(), terms[0].new_full((), stop)]) / ranks.WORLD
+        if self.shared:
+            torch.distributed.all_reduce(found)
         for buffer, value in zip(state.values(), found[len(losses) :], strict=False):
             buffer.copy_(value)  # each rank adapted it to its own rows
         return dict(zip([*losses, *state, "stop"], found.tolist(), strict=True))  # the step's one wait for a GPU
@@ -90,11 +93,11 @@ def validate(model: Method, rows: Sequence[Row]) -> dict[str, Any]:
         with autocast(settings):
             losses = [model.loss(collate(part, settings.device, rows))["loss"].item() for part in parts]
         return {"score": -sum(ranks.gather(losses))}
-    explainers = evaluate.pick_explainers(model) if settings.faithfulness or settings.plausibility else {}
-    figures = evaluate.score(model, evaluate.predict(model, rows, explainers, settings.k * bool(settings.faithfulness)))
+    explainers = scoring.pick_explainers(model) if settings.faithfulness or settings.plausibility else {}
+    figures = scoring.score(model, scoring.predict(model, rows, explainers, settings.k * bool(settings.faithfulness)))
     total = figures["accuracy"] + 1 / figures.get("perplexity", math.inf)  # not BLEU, which copying scores well on
     if settings.faithfulness:
-        total += metrics.aopc([(at["comp"] - at["suff"]) / 2 for at in figures["by_k"].values()])
+        total += float(np.mean([(at["comp"] - at["suff"]) / 2 for at in figures["by_k"].values()]))
     if settings.plausibility:  # otherwise highlights must not even choose the weights
         total += figures.get("auprc", 0.0)
     return {"score": total} | {name: value for name, value in figures.items() if name not in ("right", "wrong")}
@@ -123,10 +126,8 @@ def fit(model: Method, train: Sequence[Row], val: Sequence[Row], folder: Path) -
         fingerprint = zlib.crc32(identity, fingerprint)
     state = Progress(fingerprint)
     if (folder / runs.CHECKPOINT).exists():
-        with reading(folder / runs.CHECKPOINT, "delete it, and --resume will train from the start"):
-            saved = runs.load_tensors(folder / runs.CHECKPOINT)
-            model.load_state_dict(saved.pop("model"))
-            state = Progress(**saved.pop("progress"))
+        saved = runs.load_weights(folder / runs.CHECKPOINT, model, "delete it, and --resume will train from the start")
+        state = Progress(**saved.pop("progress"))
         if state.fingerprint != fingerprint:
             raise UserError(f"{folder} was started on other {model.settings.dataset} rows than these; restore them")
         print(f"resuming from step {state.step:,}")
@@ -135,7 +136,7 @@ def fit(model: Method, train: Sequence[Row], val: Sequence[Row], folder: Path) -
         if stage > state.stage:
             state = replace(state, stage=stage, step=0, best_score=-math.inf, since_best=0)
         model.stage, best = name, folder / (runs.WEIGHTS if stage == len(model.stages) - 1 else runs.STAGE)
-        trainer = Trainer(model, guided=any(row.gold.any() for row in train))
+        trainer = Trainer(model)
         if saved:
             trainer.optimizer.load_state_dict(saved.pop("optimizer"))
         fit_stage(trainer, train, val, state, best)
@@ -151,10 +152,10 @@ def fit_stage(trainer: Trainer, train: Sequence[Row], val: Sequence[Row], state:
     per_epoch, epoch = math.ceil(len(train) / settings.batch_size), list[list[Row]]()
     steps = min(math.ceil(model.stages[model.stage] * settings.epochs) * per_epoch, settings.max_steps or sys.maxsize)
     warm_up, began = math.ceil(WARM_UP * steps), time.perf_counter() - state.seconds
-    bar = tqdm(
-        None, f"training {model.stage}".strip(), steps, initial=state.step, mininterval=1, disable=not ranks.MAIN
-    )
-    with bar, runs.log(folder, state.log_bytes) as log, stop_requests() as stop:
+    bar = tqdm(None, model.stage or "training", steps, initial=state.step, mininterval=1, disable=not ranks.MAIN)
+    with bar, open(folder / runs.LOG if ranks.MAIN else os.devnull, "ab", 0) as log, stop_requests() as stop:
+        if log.tell() > state.log_bytes:
+            log.truncate(state.log_bytes)  # the lines since the checkpoint will be written again
         while state.step < steps and state.since_best < settings.patience:
             if not epoch or state.step % per_epoch == 0:
                 rng = np.random.default_rng([settings.seed, state.step // per_epoch])
@@ -168,9 +169,8 @@ def fit_stage(trainer: Trainer, train: Sequence[Row], val: Sequence[Row], state:
             record: dict[str, Any] = {"step": state.step, "lr": lr} | trainer.step(rows, lr, stop.is_set())
             stopping, epoch_ends = record.pop("stop"), state.step % per_epoch == 0 or state.step == steps
             saving = stopping or epoch_ends or state.step % settings.save_every == 0
-            if not math.isfinite(record["loss"]) or (
-                saving and not all(p.isfinite().all() for p in model.parameters())
-            ):
+            checked = model.parameters() if saving else ()
+            if not (math.isfinite(record["loss"]) and all(p.isfinite().all() for p in checked)):
                 raise UserError(f"the loss or a weight is not finite at step {state.step}; train with a lower --lr")
             bar.set_postfix(loss=f"{record['loss']:.3f}", refresh=False)
             bar.update()
@@ -193,6 +193,7 @@ def fit_stage(trainer: Trainer, train: Sequence[Row], val: Sequence[Row], state:
                 saved = dict(model=model.state_dict(), optimizer=trainer.optimizer.state_dict(), progress=asdict(state))
                 runs.save_tensors(folder / runs.CHECKPOINT, saved)
             if stopping:
+                ranks.gather([])  # torchrun kills the main rank, in the middle of its write, once another exits
                 raise KeyboardInterrupt
     if state.step < steps:
         print(f"stopped early at step {state.step}: no new best in {settings.patience} validations")
@@ -200,16 +201,10 @@ def fit_stage(trainer: Trainer, train: Sequence[Row], val: Sequence[Row], state:
 
 @contextmanager
 def stop_requests() -> Iterator[threading.Event]:
-    """Ctrl-C, or a scheduler's SIGTERM, waits for the end of a step, which can be saved. A second one does not."""
+    """Ctrl-C, or a scheduler's SIGTERM, waits for the end of a step, which can be saved."""
     asked = threading.Event()
-
-    def handle(*_: Any) -> None:
-        if asked.is_set():
-            raise KeyboardInterrupt
-        asked.set()
-
     signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, handle) for number in signals}
+    before = {number: signal.signal(number, lambda *_: asked.set()) for number in signals}
     try:
         yield asked
     finally:

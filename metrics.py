@@ -47,29 +47,14 @@ def consistency(right: ndarray, families: Sequence[str]) -> float:
 # Faithfulness: does the model rely on the rationale? -------------------------------------------
 
 
-def confidence_drop(whole: ndarray, cut: ndarray) -> float:
-    """How far the probability of the class predicted on the whole input falls on a cut one. Both (N, C)."""
-    return float(np.take_along_axis(whole - cut, whole.argmax(1)[:, None], 1).mean())
-
-
 def comprehensiveness(whole: ndarray, rest: ndarray) -> float:
-    """p(x) - p(x without the rationale). Higher is better: the rationale was needed."""
-    return confidence_drop(whole, rest)
+    """p(x) - p(x without the rationale), of the class predicted on x. Both (N, C). Higher is better."""
+    return float(np.take_along_axis(whole - rest, whole.argmax(1)[:, None], 1).mean())
 
 
 def sufficiency(whole: ndarray, rationale: ndarray) -> float:
-    """p(x) - p(the rationale alone). Lower is better: the rationale was enough."""
-    return confidence_drop(whole, rationale)
-
-
-def aopc(by_k: Sequence[float]) -> float:
-    """Area over the perturbation curve: the mean over k."""
-    return sum(by_k) / len(by_k)
-
-
-def paper_aopc(by_k: Sequence[float]) -> float:
-    """The paper divides by one more than the number of k, which halves the figure for a single k."""
-    return sum(by_k) / (len(by_k) + 1)
+    """p(x) - p(the rationale alone): the same drop, on the other cut. Lower is better: the rationale was enough."""
+    return comprehensiveness(whole, rationale)
 
 
 # Plausibility: does the rationale agree with people's? Arguments hold one (W,) array an example.
@@ -77,10 +62,6 @@ def paper_aopc(by_k: Sequence[float]) -> float:
 
 def token_f1(selected: Sequence[ndarray], gold: Sequence[ndarray]) -> float:
     return float(np.mean([f1(s, g) for s, g in zip(selected, gold, strict=True)]))
-
-
-def token_f1_micro(selected: Sequence[ndarray], gold: Sequence[ndarray]) -> float:
-    return f1(np.concatenate(selected), np.concatenate(gold))
 
 
 def paper_token_f1(scores: Sequence[ndarray], gold: Sequence[ndarray]) -> float:

@@ -67,9 +67,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, p: float, scale: float
     # The CPU's fused kernel has neither dropout nor a gradient for the bias, and is slower on short inputs
     # unless there is a lone query.
     fused = not q.is_cpu or torch.compiler.is_compiling()
-    if fused or (
-        not p and not bias.requires_grad and (queries > 128 or (queries == 1 and not torch.is_grad_enabled()))
-    ):
+    faster = queries > 128 or (queries == 1 and not torch.is_grad_enabled())
+    if fused or (faster and not p and not bias.requires_grad):
         if bias.requires_grad and not q.requires_grad:
             q = q.detach().requires_grad_()  # CUDA prepares for a backward pass only if q, k or v asks for one
         return F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype), p, scale=scale)
@@ -237,13 +236,6 @@ class Encoder(nn.Module):
         return x
 
 
-def use_standing_gradient(table: nn.Embedding) -> None:
-    """A batch touches few of the vocabulary's rows. On CPU, adding those to a standing gradient gives the same
-    numbers as building a whole new table in every pass, and is faster."""
-    if table.weight.is_cpu:
-        table.sparse, table.weight.grad = True, torch.zeros_like(table.weight)
-
-
 # Public checkpoints ----------------------------------------------------------------------------
 
 RENAME = [  # applied in order, from a checkpoint's name to ours
@@ -297,14 +289,6 @@ def translate_config(name: str, hf: dict[str, Any]) -> EncoderConfig:
     )
 
 
-def translate_weights(theirs: dict[str, Tensor], config: EncoderConfig) -> dict[str, Tensor]:
-    weights = hub.rename(theirs, RENAME, UNUSED)
-    for key in [f"layers.{i}.qkv.{kind}" for i in range(config.layers) for kind in ("weight", "bias")]:
-        weights[key] = torch.cat([weights.pop(key.replace("qkv", part)) for part in ("query", "key", "value")])
-    weights["positions.weight"] = weights["positions.weight"][FIRST_POSITION[config.family] :]
-    return weights
-
-
 def load_encoder(name: str, max_length: int = 0) -> Encoder:
     """Load a checkpoint by hub name or folder.
 
@@ -313,7 +297,7 @@ def load_encoder(name: str, max_length: int = 0) -> Encoder:
     """
     config = translate_config(name, hub.read_config(name))
     encoder = Encoder(config)
-    hub.load_weights(name, encoder, lambda theirs: translate_weights(theirs, config))
+    hub.load_weights(name, encoder, RENAME, UNUSED, FIRST_POSITION[config.family])
     if max_length > config.positions:
         repeated = encoder.positions.weight.detach()[torch.arange(max_length) % config.positions]
         encoder.positions = nn.Embedding.from_pretrained(repeated, freeze=False)

@@ -13,9 +13,8 @@ Shapes: B examples, C classes, L output tokens.
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import count
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -59,14 +58,15 @@ class Labeller(nn.Module):
         self.names, self.starts = names, [name[:needed] for name in names]
 
     def candidates(self, example: Example, whole: bool = False) -> list[list[int]]:
-        if self.schema.multiple_choice:
+        if len(example.choices) > 1:
             return [[*self.schema.tokenizer.ids(choice)[:LONGEST], END] for choice in example.choices]
         return self.names if whole else self.starts
 
     def embed(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         return self.t5.tokens(ids), self.t5.tokens.weight[0]
 
-    def read(self, batch: Batch) -> Memory:
+    def read(self, batch: Batch, keep: Tensor | None = None) -> Memory:
+        batch = batch if keep is None else delete(batch, keep)
         return self.t5.encode(batch.ids, batch.mask)
 
     def rate(self, batch: Batch, memory: Memory) -> Tensor:
@@ -75,11 +75,10 @@ class Labeller(nn.Module):
         return self.t5.log_likelihood(memory, [[]] * len(candidates), candidates).view(len(batch.rows), -1)
 
     def forward(self, batch: Batch, keep: Tensor | None = None) -> Tensor:
-        return self.rate(batch, self.read(batch if keep is None else delete(batch, keep)))
+        return self.rate(batch, self.read(batch, keep))
 
 
-@dataclass(frozen=True)
-class Sentence:
+class Sentence(NamedTuple):
     text: str
     recovered: int  # the label that the reader takes from it
     gold_loss: float  # -log p of the first human explanation, and its length
@@ -140,7 +139,7 @@ class PtE(Method):
 
     def understand(self, batch: Batch, texts: Sequence[str]) -> Tensor:
         """The reader's logits (B, C). In multiple choice it is told the choices, but never the question."""
-        choices = (row.example.choices * self.schema.multiple_choice for row in batch.rows)
+        choices = (row.example.choices * (len(row.example.choices) > 1) for row in batch.rows)
         examples = (Example((text,), choices=options) for text, options in zip(texts, choices, strict=True))
         return self.reader(collate([encode(e, self.schema.tokenizer, 256) for e in examples], self.settings.device))
 
@@ -162,12 +161,8 @@ class EtP(PtE):
 
     defaults = PtE.defaults | {"epochs": 5}
 
-    @property
-    def task(self) -> Any:
-        def task(batch: Batch, keep: Tensor | None = None) -> Tensor:
-            return self.decide(batch, self.writer.read(batch if keep is None else delete(batch, keep)))[0]
-
-        return task
+    def task(self, batch: Batch, keep: Tensor | None = None) -> Tensor:
+        return self.decide(batch, self.writer.read(batch, keep))[0]
 
     def prefix(self, example: Example, label: int) -> list[int]:
         return self.schema.tokenizer.ids("explanation:")

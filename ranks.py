@@ -35,9 +35,3 @@ def gather(items: list[Any]) -> list[Any]:
     lists: list[Any] = [None] * WORLD
     dist.all_gather_object(lists, items)
     return list(chain.from_iterable(lists))
-
-
-def average(values: torch.Tensor) -> torch.Tensor:
-    if WORLD > 1:
-        dist.all_reduce(values)
-    return values / WORLD

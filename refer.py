@@ -53,7 +53,7 @@ class Extractor(nn.Module):
 class TaskModel(nn.Module):
     def __init__(self, encoder: Encoder, schema: Schema) -> None:
         super().__init__()
-        outputs = 1 if schema.multiple_choice else len(schema.labels)  # multiple choice rates each choice on its own
+        outputs = 1 if schema.shape[1] > 1 else len(schema.labels)  # multiple choice rates each choice on its own
         self.encoder, self.head = encoder, Head(encoder.config.width, outputs)
 
     def forward(self, batch: Batch, keep: Tensor | None = None) -> Tensor:
@@ -113,18 +113,20 @@ class Method(nn.Module):
         """The whole objective, under "loss", and its terms."""
         raise NotImplementedError
 
-    def forward(self, batch: Batch) -> dict[str, Tensor]:
-        return self.loss(batch)  # DistributedDataParallel calls this
-
     def scores(self, batch: Batch) -> Tensor:
         """How much each word matters, (B, W)."""
         raise NotImplementedError
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        return self.loss(batch)  # DistributedDataParallel calls this
 
     def ce(self, logits: Tensor, batch: Batch) -> Tensor:  # (B, C) to (B,)
         return F.cross_entropy(logits, batch.labels, reduction="none", label_smoothing=self.settings.smoothing)
 
 
 class REFER(Method):
+    rest_trains_task = False  # it does in the paper: see `task_on_rest`
+
     def __init__(self, encoder: Encoder, schema: Schema, settings: Settings) -> None:
         super().__init__(encoder, schema, settings)
         self.task = TaskModel(encoder, schema)
@@ -159,5 +161,5 @@ class REFER(Method):
         Here we depart from the paper. Comprehensiveness pays for a wrong answer on x \\ r. Trained on
         that, the task model can learn to spot a cut input and fail on purpose, whichever words are gone.
         """
-        weights = {name: weight.detach() for name, weight in self.task.named_parameters()}
+        weights = {name: w if self.rest_trains_task else w.detach() for name, w in self.task.named_parameters()}
         return torch.func.functional_call(self.task, weights, (batch, keep))

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import metrics
-from evaluate import Prediction
 from files import printable
+from scoring import Prediction
 
 
 def columns(rows: Sequence[Sequence[str]]) -> str:

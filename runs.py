@@ -1,14 +1,14 @@
 """The run folder: all that a run writes, and all that is needed to load it again. docs/training.md lists its files."""
 
 import json
-import os
 import re
+import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import count
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 
@@ -75,7 +75,11 @@ def configure(**given: Any) -> Settings:
     for name, value in method.fixed.items():
         if given.get(name, value) != value:
             raise UserError(f"--method {given['method']} has no use for {flag_name(name)} {given[name]}; leave it out")
-    return resolve(**method.defaults | method.fixed | given)
+    settings = resolve(**method.defaults | method.fixed | given)
+    for name, weight in (("highlights", "plausibility"), ("estimator", "faithfulness")):
+        if not getattr(settings, weight) and getattr(settings, name) not in (getattr(Settings, name), "none"):
+            raise UserError(f"{flag_name(name)} does nothing while {flag_name(weight)} is 0; leave it out")
+    return settings
 
 
 def default_folder(dataset: str, method: str, resume: bool) -> Path:
@@ -97,7 +101,7 @@ def settings_for(folder: Path, resume: bool, given: dict[str, Any]) -> Settings:
         raise UserError(f"{folder} already holds a run; add --resume to go on with it, or choose another --out")
     saved = describe(folder)[0]
     moved = given.get("device", saved.device) != saved.device  # then the old dtype may be a slow one
-    settings = resolve(**asdict(saved) | {"dtype": "auto" if moved else saved.dtype} | given)
+    settings = configure(**asdict(saved) | {"dtype": "auto" if moved else saved.dtype} | given)
     for name in given:
         if name not in MAY_CHANGE and (was := getattr(saved, name)) != (now := getattr(settings, name)):
             raise UserError(f"{folder} was started with {flag_name(name)} {was}, not {now}; leave it out to resume")
@@ -116,9 +120,7 @@ def claim(folder: Path, run: Run, resume: bool) -> Iterator[None]:
             try:
                 held.enter_context(WeakFileLock(folder / LOCK, timeout=0.5))
             except TimeoutError as error:
-                raise UserError(
-                    f"{folder} is in use by another train.py; stop that, or choose another --out"
-                ) from error
+                raise UserError(f"{folder} is in use by another train.py; stop it, or change --out") from error
             settings = asdict(run.model.settings)
             settings_for(folder, resume and not (folder / METRICS).exists(), settings)  # another may have come first
             for leftover in folder.glob("*.partial"):  # from a kill in the middle of a write
@@ -134,14 +136,6 @@ def tidy(folder: Path) -> None:
     for name in (CHECKPOINT, STAGE, LOCK):
         with suppress(OSError):  # a finished run may be read-only
             (folder / name).unlink()
-
-
-def log(folder: Path, size: int) -> IO[bytes]:
-    """The log, cut back to `size`: the lines since the checkpoint will be written again."""
-    file = open(folder / LOG if ranks.MAIN else os.devnull, "ab", buffering=0)  # noqa: SIM115
-    if file.tell() > size:
-        file.truncate(size)
-    return file
 
 
 def describe(folder: Path) -> tuple[Settings, dict[str, Any]]:
@@ -179,13 +173,15 @@ def load(folder: str | Path, device: str = "auto", dtype: str = "auto", k: Seque
     return run
 
 
-def load_weights(path: Path, model: Method) -> None:
-    with reading(path, RESTORE):
-        model.eval().load_state_dict(load_tensors(path))
-
-
-def load_tensors(path: Path) -> dict[str, Any]:
-    return torch.load(path, map_location="cpu", weights_only=True)  # on CPU, so as not to hold GPU memory twice
+def load_weights(path: Path, model: Method, remedy: str = RESTORE) -> dict[str, Any]:
+    """Returns the rest of a checkpoint. It is read on CPU, so as not to hold GPU memory twice."""
+    with reading(path, remedy):
+        with zipfile.ZipFile(path) as archive:  # torch checks none of the checksums that it writes
+            if archive.testzip():
+                raise ValueError("its checksum is wrong")
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+        model.eval().load_state_dict(saved.pop("model", saved))
+    return saved
 
 
 def save_tensors(path: Path, state: dict[str, Any]) -> None:

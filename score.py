@@ -13,9 +13,9 @@ from pathlib import Path
 import audit
 import cli
 import data
-import evaluate
 import report
 import runs
+import scoring
 from files import UserError, command, notice, write_json, write_text
 
 
@@ -25,14 +25,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, help="write the figures as JSON")
     parser.add_argument("--eraser", type=Path, help="write the predictions in ERASER's results format")
     parser.add_argument("--audit", action="store_true", help="check the rationales against controls and a judge")
-    parser.add_argument("--judge", type=Path, help="the judge's folder, trained if need be (default: beside the run)")
     with command():
         args = cli.parse(parser, argv)
-        if args.judge and not args.audit:
-            raise UserError("--judge is for --audit")
         cli.check_outputs([args.out, args.eraser], args.run, args.dataset or runs.describe(args.run)[0].dataset)
         run = runs.load(args.run, args.device, args.dtype, args.k)
-        settings, explainers = run.model.settings, evaluate.pick_explainers(run.model, args.explainer, args.steps)
+        settings, explainers = run.model.settings, scoring.pick_explainers(run.model, args.explainer, args.steps)
         if not explainers and (args.eraser or args.audit):
             raise UserError(f"{args.run}: a {settings.method} run ranks no words; add an --explainer")
 
@@ -49,10 +46,10 @@ def main(argv: Sequence[str] | None = None) -> None:
                 raise UserError(f"{name}: --explainer gold needs rows with *marked* words")
             notice(f"{name}: using the {len(examples):,} rows that have a highlight")
         rows = run.encode(data.sample(examples, args.eval_size, 0), name)
-        judge = audit.find_judge(run, args.run, args.judge, data_dir) if args.audit else None
+        judge = audit.find_judge(run, args.run, data_dir) if args.audit else None
 
-        predictions = evaluate.test(run.model, rows, explainers)
-        figures = evaluate.score(run.model, predictions)
+        predictions = scoring.test(run.model, rows, explainers)
+        figures = scoring.score(run.model, predictions)
         title = Path(name).name + " (synthetic)" * (name == "toy")
         print(report.table(title, args.explainer or settings.method, figures, settings.k))
         if judge:

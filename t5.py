@@ -27,18 +27,18 @@ START, END = 0, 1  # START is also the padding
 
 @dataclass(frozen=True)
 class T5Config:
-    vocab: int
-    width: int
-    layers: int
-    decoder_layers: int
-    heads: int
-    head_width: int  # in flan-t5-small, heads * head_width is not the width
-    hidden: int
-    buckets: int
-    max_distance: int
-    eps: float
-    gated: bool  # GELU(x W0) * x W1 in the feed-forward, or ReLU(x W)
-    tied: bool  # whether the token table is also the output layer
+    vocab: int = 32128
+    width: int = 512
+    layers: int = 6
+    decoder_layers: int = 6
+    heads: int = 8
+    head_width: int = 64  # in flan-t5-small, heads * head_width is not the width
+    hidden: int = 2048
+    buckets: int = 32
+    max_distance: int = 128
+    eps: float = 1e-6
+    gated: bool = False  # GELU(x W0) * x W1 in the feed-forward, or ReLU(x W)
+    tied: bool = True  # whether the token table is also the output layer
     positions: int = 512  # the longest input that it was pre-trained on
     family: str = "t5"
 
@@ -93,14 +93,6 @@ class Memory(NamedTuple):
     bias: Tensor  # (B, 1, 1, T): -inf on padding
 
 
-class Block(nn.Module):
-    def __init__(self, config: T5Config, decoder: bool) -> None:
-        super().__init__()
-        self.attention, self.feed_forward = Attention(config), FeedForward(config)
-        if decoder:
-            self.cross = Attention(config)
-
-
 class Stack(nn.Module):
     """The encoder or the decoder."""
 
@@ -109,7 +101,8 @@ class Stack(nn.Module):
         self.config, self.causal = config, decoder
         self.relative = nn.Embedding(config.buckets, config.heads)  # all layers share it
         layers = config.decoder_layers if decoder else config.layers
-        self.blocks: Any = nn.ModuleList(Block(config, decoder) for _ in range(layers))
+        parts = {"attention": Attention, "feed_forward": FeedForward} | ({"cross": Attention} if decoder else {})
+        self.blocks: Any = nn.ModuleList(nn.ModuleDict({n: P(config) for n, P in parts.items()}) for _ in range(layers))
         self.norm = nn.RMSNorm(config.width, config.eps)
 
     def position_bias(self, start: int, stop: int) -> Tensor:
@@ -203,16 +196,10 @@ RENAME = [  # applied in order, from a checkpoint's name to ours
     (r"block\.(\d+)\.layer\.\d(\.DenseReluDense)?", r"blocks.\1.feed_forward"),
     (r"(final_)?layer_norm", "norm"),
 ]
+SIZES = dict(vocab="vocab_size", width="d_model", layers="num_layers", heads="num_heads", head_width="d_kv")
+SIZES |= dict(hidden="d_ff", eps="layer_norm_epsilon", buckets="relative_attention_num_buckets")
+SIZES |= dict(max_distance="relative_attention_max_distance")
 UNUSED = r".*\.(embed_tokens|cross\.relative_attention_bias)\."  # copies of the token table, and a stray tensor
-JOINED = {"k": ("v", "kv"), "wi_0": ("wi_1", "wi")}  # two products that are faster as one
-
-
-def translate_weights(theirs: dict[str, Tensor], config: T5Config) -> dict[str, Tensor]:
-    weights = hub.rename(theirs, RENAME, UNUSED + "|head" * config.tied)
-    for first, (second, both) in JOINED.items():
-        for stem in [key.removesuffix(f"{first}.weight") for key in weights if key.endswith(f".{first}.weight")]:
-            weights[f"{stem}{both}.weight"] = torch.cat([weights.pop(f"{stem}{n}.weight") for n in (first, second)])
-    return weights
 
 
 def load_t5(name: str) -> T5:
@@ -222,19 +209,11 @@ def load_t5(name: str) -> T5:
     if kind not in (("t5", "relu"), ("t5", "gated-gelu")):
         raise UserError(f"{name}: is {kind[0]} with {kind[1]}; explaining in words needs t5, with relu or gated-gelu")
     config = T5Config(
-        vocab=hf.get("vocab_size", 32128),
-        width=hf.get("d_model", 512),
-        layers=hf.get("num_layers", 6),
+        **{ours: hf[theirs] for ours, theirs in SIZES.items() if theirs in hf},
         decoder_layers=hf.get("num_decoder_layers") or hf.get("num_layers", 6),
-        heads=hf.get("num_heads", 8),
-        head_width=hf.get("d_kv", 64),
-        hidden=hf.get("d_ff", 2048),
-        buckets=hf.get("relative_attention_num_buckets", 32),
-        max_distance=hf.get("relative_attention_max_distance", 128),
-        eps=hf.get("layer_norm_epsilon", 1e-6),
         gated=kind[1] == "gated-gelu",
         tied=hf.get("scale_decoder_outputs", hf.get("tie_word_embeddings", True)),  # transformers 5 writes the first
     )
     network = T5(config)
-    hub.load_weights(name, network, lambda theirs: translate_weights(theirs, config))
+    hub.load_weights(name, network, RENAME, UNUSED + "|head" * config.tied)
     return network.eval()

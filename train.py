@@ -17,10 +17,10 @@ from pathlib import Path
 import numpy as np
 
 import data
-import evaluate
 import ranks
 import report
 import runs
+import scoring
 from baselines import METHODS
 from batches import Row
 from explanation import Explanation, page
@@ -77,16 +77,17 @@ def train(settings: Settings, folder: Path, resume: bool = False) -> None:
     model, title = run.model, dataset.title
     if model.writes and not any(row.example.explanations for row in train_rows):
         raise UserError(f"{title}: no training row has an explanation, which --method {settings.method} learns from")
-    if settings.plausibility and not any(row.gold.any() for row in train_rows):
+    if unguided := settings.plausibility and not any(row.gold.any() for row in train_rows):
         if model.defaults.get("plausibility") == 0:
             raise UserError(f"{title}: no training row has a highlight; leave out --plausibility")
         notice(f"{title}: no training row has a highlight, so there is no plausibility loss")
 
     with runs.claim(folder, run, resume):  # only now, so that a failed download leaves no folder in the way
         print(f"writing to {folder}", flush=True)
+        model.settings = replace(settings, plausibility=0.0) if unguided else settings
         training = fit(model, train_rows, val_rows, folder)
-        predictions = evaluate.test(model, test_rows, evaluate.pick_explainers(model))
-        figures = evaluate.score(model, predictions)
+        predictions = scoring.test(model, test_rows, scoring.pick_explainers(model))
+        figures = scoring.score(model, predictions)
         drawn = np.random.default_rng(0).permutation(len(predictions))[:PAGE_ROWS]  # by seed, not the best ones
         shown = [Explanation(predictions[i], run.labels, settings.k) for i in drawn]
         if ranks.MAIN:

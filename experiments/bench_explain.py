@@ -1,7 +1,7 @@
 """`bench.py explain`: words explained a second, beside captum's integrated gradients on transformers.
 
 All have the same weights, dtype, steps and baseline. Captum runs one example at a time, as its tutorials
-do, and in length-sorted batches at two sizes, of which the faster counts. Ours is `evaluate.predict`.
+do, and in length-sorted batches at two sizes, of which the faster counts. Ours is `scoring.predict`.
 """
 
 from functools import partial
@@ -15,7 +15,7 @@ from transformers import AutoModel
 import data
 import runs
 from batches import collate
-from evaluate import pick_explainers, predict
+from scoring import pick_explainers, predict
 from settings import Settings, autocast
 from timing import race
 

@@ -4,6 +4,7 @@ Both have the weights of `measure.py esnli-small-etp`, and the same length-sorte
 Ours runs under autocast, as it does for users; transformers has its weights cast, which is faster for it.
 """
 
+import re
 from functools import partial
 from typing import Any
 
@@ -26,10 +27,13 @@ def as_transformers(network: t5.T5, name: str) -> Any:
     """The checkpoint `name`, with our network's weights in place of its own."""
     theirs: Any = T5ForConditionalGeneration.from_pretrained(name)
     ours = network.state_dict()
-    for first, (second, both) in t5.JOINED.items():
-        for stem in [key.removesuffix(f"{both}.weight") for key in ours if key.endswith(f".{both}.weight")]:
-            ours[f"{stem}{first}.weight"], ours[f"{stem}{second}.weight"] = ours[f"{stem}{both}.weight"].chunk(2)
-    for key, parameter in hub.rename(dict(theirs.named_parameters()), t5.RENAME, t5.UNUSED).items():
+    for key, tensor in network.state_dict().items():
+        for joined, parts in hub.JOINED.items():
+            if f".{joined}." in key:
+                ours |= {key.replace(f".{joined}.", f".{p}."): x for p, x in zip(parts, tensor.chunk(2), strict=True)}
+    for key, parameter in theirs.named_parameters():
+        for pattern, replacement in t5.RENAME:
+            key = re.sub(pattern, replacement, key)
         parameter.data.copy_(ours[key])
     return theirs
 

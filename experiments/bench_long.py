@@ -13,9 +13,13 @@ import torch
 from torch import Tensor, nn
 from transformers import BigBirdConfig, BigBirdModel
 
-from model import Encoder, load_encoder, use_standing_gradient
-from settings import Settings
+import runs
+from batches import Schema, collate
+from data import Example
+from model import Encoder, load_encoder
+from settings import Settings, autocast
 from timing import Job, matrix_floor, peak_bytes, race
+from tokenizer import load_tokenizer
 
 LENGTHS = (1024, 4096)
 
@@ -50,6 +54,24 @@ def forwards(ours: Encoder, theirs: nn.Module, length: int, device: str) -> dict
     }
 
 
+def step_memory(encoder: Encoder, settings: Settings) -> float:
+    """The paper preset's peak in MiB on a row that fills its token budget: activations, weights, gradients, AdamW."""
+    tokenizer = load_tokenizer(Settings.encoder)  # any will do
+    settings = runs.configure(preset="paper", dataset="movies", device=settings.device, dtype=settings.dtype)
+    run = runs.assemble(encoder.float(), Schema(tokenizer, ("NEG", "POS"), (1, 0)), settings)
+    rows = run.encode([Example(("film " * 4094,), 0, (b"\1\0" * 2047,))], "a review")
+    weights = sum(parameter.nbytes for parameter in run.model.parameters())
+    loss = partial(run.model.train().loss, collate(rows, settings.device))
+    run.model.zero_grad()
+
+    def step() -> None:
+        with autocast(settings):
+            total = loss()["loss"]
+        total.backward()
+
+    return (4 * weights + peak_bytes(step)) / 2**20
+
+
 def bench(settings: Settings) -> dict[str, Any]:
     config = BigBirdConfig.from_dict({"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0})
     theirs: Any = BigBirdModel(config)
@@ -57,7 +79,8 @@ def bench(settings: Settings) -> dict[str, Any]:
         theirs.save_pretrained(folder)
         ours = load_encoder(folder)
     ours.to(settings.device, getattr(torch, settings.dtype)).train()
-    use_standing_gradient(ours.tokens)
+    if settings.device == "cpu":  # as loop.Trainer has it
+        ours.tokens.sparse, ours.tokens.weight.grad = True, torch.zeros_like(ours.tokens.weight)
     theirs.to(settings.device, getattr(torch, settings.dtype)).train()
 
     print("forward and backward, BigBird-base: transformers against ours")
@@ -75,4 +98,6 @@ def bench(settings: Settings) -> dict[str, Any]:
                 f" {memory['transformers']:5.0f} MiB against {memory['ours']:5.0f} MiB",
                 flush=True,
             )
+    figures["step, 4096"] = {"peak_mib": step_memory(ours, settings)}
+    print(f"  a REFER step on 4,096 tokens holds at most {figures['step, 4096']['peak_mib']:.0f} MiB of tensors")
     return figures

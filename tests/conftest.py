@@ -161,7 +161,7 @@ def interrupt(argv, monkeypatch, steps):
 
 def assert_same_run(a, b):
     assert results(a)["test"] == results(b)["test"] and log(a) == log(b)
-    torch.testing.assert_close(*(runs.load_tensors(Path(f, "model.pt")) for f in (a, b)), atol=0, rtol=0)
+    torch.testing.assert_close(*(torch.load(Path(f, "model.pt"), weights_only=True) for f in (a, b)), atol=0, rtol=0)
     assert sorted(os.listdir(a)) == sorted(os.listdir(b))
 
 

@@ -29,8 +29,8 @@ from conftest import (
     train_quickly,
 )
 from data import Example
-from evaluate import OWN, pick_explainers, predict
 from loop import Trainer
+from scoring import OWN, pick_explainers, predict
 
 RANKERS = [name for name in METHODS if name not in ("pte", "etp")]
 VARIANTS = [(name, {}) for name in RANKERS] + [(name, {"plausibility": 1.0}) for name in ("sgt", "fresh", "a2r")]
@@ -121,7 +121,8 @@ def test_the_controls_and_the_gap_on_a_trained_run(keyword_run, tmp_path):
 def test_every_method_learns_the_planted_word(tiny, keywords, tmp_path, method, given):
     flags = [f"--{name}={value}" for name, value in given.items()]
     test = results(train_quickly(tmp_path, tiny, keywords, "--method", method, "--epochs", "6", *flags))["test"]
-    assert test["accuracy"] > 0.9 and test["by_k"]["50"]["comp"] > test["random"]["by_k"]["50"]["comp"]
+    ours, random = (figures["by_k"]["50"]["comp"] - figures["by_k"]["50"]["suff"] for figures in (test, test["random"]))
+    assert test["accuracy"] > 0.9 and ours > random + 0.1
     assert test["auprc"] > (0.9 if given else 0.5)
     assert (test["suff"] == 0) == METHODS[method].reads_rationale
 
@@ -248,3 +249,11 @@ def test_flags_that_a_method_would_ignore_are_refused(tiny, tmp_path):
         assert f"no use for {flags.split()[1]}" in refusal(["--method", *flags.split(), "--out", tmp_path / "a"])
     flags = ["--method", "fresh", "--plausibility", 1, "--highlights", 0, "--encoder", tiny, "--out", tmp_path / "a"]
     assert "no training row has a highlight" in refusal(flags) and not (tmp_path / "a").exists()
+    assert "does nothing while --plausibility is 0" in refusal(["--method", "sgt", "--highlights", 0.1])
+    assert "does nothing while --faithfulness is 0" in refusal(["--faithfulness", 0, "--estimator", "ste"])
+
+
+def test_with_no_highlights_kept_they_play_no_part(tiny, tmp_path):
+    flags = ["--max-steps", "3", "--eval-size", "9"]
+    none_kept = train_quickly(tmp_path / "a", tiny, "toy", *flags, "--highlights", "0")
+    assert_same_run(none_kept, train_quickly(tmp_path / "b", tiny, "toy", *flags, "--plausibility", "0"))

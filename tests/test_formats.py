@@ -155,6 +155,31 @@ def test_a_title_is_not_taken_for_a_lone_column(tmp_path):
     assert [e.texts for e in formats.read_file(path, ["y"], labelled=False)] == [("fine",)]
 
 
+def test_unlabelled_rows_do_not_swell_the_held_out_splits(tmp_path):
+    path = write(tmp_path / "a.csv", as_csv([TABLE[0], *([f"t{i}", "xy"[i % 2] * (i < 100)] for i in range(900))]))
+    assert len(data.load_dataset(str(path)).train) == 80
+
+
+@pytest.mark.parametrize(
+    ("content", "texts"),
+    [
+        ('text\tlabel\tnote\t\n"it opens\ty\tb\nplain\ty\nit closes"\ty\tc\n', ['"it opens', "plain", 'it closes"']),
+        ('text\nwell, yes\nQuestion; who wrote it\n"a, b"\n', ["well, yes", "Question; who wrote it", "a, b"]),
+        ("\ufefftext,label\na,y\n\ufefftext,label\nb,y\n", ["a", "b"]),
+        ("text,label\ncount(*) and max(*),y\n", ["count(*) and max(*)"]),
+    ],
+)
+def test_no_row_is_lost_or_invented(tmp_path, content, texts):
+    assert [e.texts[0] for e in formats.read_file(write(tmp_path / "a.csv", content), ["y"], False)] == texts
+
+
+def test_a_training_files_columns_and_numbers_are_announced(tmp_path, capsys):
+    rows = [["premise", "hypothesis", "category", "label"], *([f"p{i}", "h", "news", i % 3] for i in range(9))]
+    assert data.load_dataset(str(write(tmp_path / "a.csv", as_csv(rows)))).labels == NLI_LABELS
+    notices = capsys.readouterr().err
+    assert "reading the columns premise, hypothesis, label" in notices and "0, 1, 2 as entailment" in notices
+
+
 def test_a_folder_keeps_its_splits(tmp_path):
     write(tmp_path / "Train.tsv", SAVED_AS["script.tsv"])
     write(tmp_path / "test.jsonl.gz", SAVED_AS["a.jsonl"])

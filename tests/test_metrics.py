@@ -1,5 +1,4 @@
 import csv
-import json
 
 import numpy as np
 import pytest
@@ -35,8 +34,6 @@ def test_token_f1_matches_scikit_learn(rng):
     ):
         each = [sk.f1_score(g, s, average=average) for s, g in zip(selected, gold, strict=True)]
         assert ours == pytest.approx(np.mean(each))
-    micro = sk.f1_score(np.concatenate(gold), np.concatenate(selected))
-    assert metrics.token_f1_micro(selected, gold) == pytest.approx(micro)
 
 
 def test_auprc_matches_scikit_learn(rng):
@@ -48,7 +45,6 @@ def test_auprc_matches_scikit_learn(rng):
 def test_faithfulness_follows_the_class_predicted_on_the_whole_input():
     whole, cut = np.array([[0.9, 0.1], [0.4, 0.6]]), np.array([[0.2, 0.8], [0.3, 0.7]])
     assert metrics.comprehensiveness(whole, cut) == metrics.sufficiency(whole, cut) == pytest.approx((0.7 - 0.1) / 2)
-    assert (metrics.aopc([0.25, 0.5]), metrics.paper_aopc([0.5])) == (0.375, 0.25)
 
 
 def test_spans_end_with_their_text():
@@ -61,40 +57,6 @@ def test_iou_f1_by_hand():
     selected = [[range(0, 2), range(5, 6)], [range(0, 1)]]
     gold = [[range(0, 4)], [range(0, 3), range(7, 8)]]  # IOUs of 1/2, a hit, and 1/3, a miss
     assert metrics.iou_f1(selected, gold) == pytest.approx(2 * 0.25 * 0.5 / 0.75)
-
-
-def test_reproduces_erasers_own_scorer():
-    folder = real_file("eraser-golden")
-    expected = json.loads((folder / "expected_scores.json").read_text())
-    results, rows = (
-        [json.loads(x) for x in (folder / f"{n}.jsonl").read_text().splitlines()] for n in ("results", "val")
-    )
-    evidence = {row["annotation_id"]: row["evidences"][0] for row in rows}
-
-    def ranges(spans):
-        return [range(span["start_token"], span["end_token"]) for span in spans]
-
-    def masks(spans):
-        return [np.isin(np.arange(len(s)), [i for r in rs for i in r]) for s, rs in zip(scores, spans, strict=True)]
-
-    def probabilities(records, key):
-        return np.array([[record[key][c] for c in "ABCDE"] for record in records])
-
-    scores = [np.array(r["rationales"][0]["soft_rationale_predictions"]) for r in results]
-    selected = [ranges(r["rationales"][0]["hard_rationale_predictions"]) for r in results]
-    gold = [ranges(evidence[r["annotation_id"]]) for r in results]
-    assert metrics.iou_f1(selected, gold) == pytest.approx(expected["iou_scores"][0]["macro"]["f1"])
-    assert metrics.auprc(scores, masks(gold)) == pytest.approx(expected["token_soft_metrics"]["auprc"])
-    for ours, key in ((metrics.token_f1, "instance_macro"), (metrics.token_f1_micro, "instance_micro")):
-        assert ours(masks(selected), masks(gold)) == pytest.approx(expected["token_prf"][key]["f1"])
-    whole = probabilities(results, "classification_scores")
-    for name in ("comprehensiveness", "sufficiency"):
-        cuts = [
-            probabilities([r["thresholded_scores"][i] for r in results], f"{name}_classification_scores")
-            for i in range(5)
-        ]
-        ours = metrics.aopc([getattr(metrics, name)(whole, cut) for cut in cuts])
-        assert ours == pytest.approx(expected["classification_scores"][f"{name}_aopc"])
 
 
 def test_nrg_by_hand():

@@ -8,15 +8,15 @@ import torch
 import transformers
 
 import data
-import evaluate
 import explain
 import metrics
 import runs
 import score
+import scoring
 from batches import collate
 from conftest import EXAMPLES, QUESTIONS, esnli_file, refusal, results, rows_of, train_quickly
-from evaluate import predict
 from formats import read_file
+from scoring import predict
 from t5 import END, START
 
 
@@ -102,7 +102,7 @@ def test_perplexity_is_transformers_loss_on_the_explanation(make_run, tiny_t5, t
             torch.tensor(row.tokens[:1]).long(), decoder_input_ids=torch.tensor([[START, *prefix, *text]])
         ).logits[0]
         losses += torch.nn.functional.cross_entropy(logits, output, reduction="none")[len(prefix) :]
-    found = evaluate.score(run.model, predict(run.model, rows, {}))
+    found = scoring.score(run.model, predict(run.model, rows, {}))
     assert found["perplexity"] == pytest.approx(torch.stack(losses).mean().exp().item(), rel=1e-4)
 
 

@@ -6,14 +6,14 @@ import torch
 import torch.nn.functional as F
 from sklearn import metrics as sk
 
-import evaluate
+import scoring
 from aimle import top_k_percent
 from batches import collate
 from conftest import EXAMPLES, QUESTIONS, gradients, rows_of
 from data import Example
-from evaluate import OWN, pick_explainers, score
 from loop import Trainer
 from refer import plausibility_loss
+from scoring import OWN, pick_explainers, score
 
 
 def retyped(run, example, keep):
@@ -118,7 +118,7 @@ def test_accumulating_gives_the_whole_batchs_gradient(make_run, batch_tokens):
 def test_figures_match_a_slow_evaluation(make_run):
     run = make_run(batch_tokens=60, k=(20, 50))
     rows, ks = rows_of(run), (1, 5, 10, 20, 50)
-    predictions = evaluate.test(run.model, rows, pick_explainers(run.model))
+    predictions = scoring.test(run.model, rows, pick_explainers(run.model))
     figures = score(run.model, predictions)
     for ours, explainer in ((figures, OWN), (figures["random"], "random")):
         slow = {name: [] for name in ("comp", "suff", "token_f1", "paper_f1", "paper_auprc")}
@@ -150,7 +150,7 @@ def test_figures_match_a_slow_evaluation(make_run):
 def test_without_highlights_plausibility_is_left_out(make_run):
     run = make_run()
     rows = rows_of(run, [e for e in EXAMPLES if not e.highlight])
-    figures = score(run.model, evaluate.test(run.model, rows, pick_explainers(run.model)))
+    figures = score(run.model, scoring.test(run.model, rows, pick_explainers(run.model)))
     assert not {"token_f1", "iou_f1", "auprc"} & {*figures, *figures["paper"], *figures["random"]}
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
 
+import explain
 import loop
 import runs
 import train
@@ -68,7 +70,7 @@ def test_two_processes_train_every_method_as_one_model(tiny, tiny_t5, keywords, 
     )
 
     train.train(runs.configure(**jobs["plain"]), tmp_path / "alone")
-    two, one = (runs.load_tensors(tmp_path / name / "model.pt") for name in ("plain", "alone"))
+    two, one = (torch.load(tmp_path / name / "model.pt", weights_only=True) for name in ("plain", "alone"))
     for name in [
         name for name in one if not name.endswith("qkv.bias")
     ]:  # a key's bias has only rounding for a gradient
@@ -222,5 +224,28 @@ def test_weights_that_are_not_finite_never_replace_a_checkpoint(tiny, tmp_path, 
     assert "not finite at step 3" in refusal(
         ["--preset", "laptop", "--encoder", tiny, "--save-every", 1, "--out", tmp_path]
     )
-    saved = runs.load_tensors(tmp_path / "checkpoint.pt")
+    saved = torch.load(tmp_path / "checkpoint.pt", weights_only=True)
     assert saved["progress"]["step"] == 2 and all(x.isfinite().all() for x in saved["model"].values())
+
+
+def test_damaged_weights_are_named(keyword_run, tmp_path):
+    with (Path(shutil.copytree(keyword_run, tmp_path / "run")) / "model.pt").open("r+b") as file:
+        file.seek(50_000)
+        file.write(b"\xff" * 16)
+    assert "model.pt: cannot be read" in refusal([tmp_path / "run", "a text"], explain)
+
+
+def test_a_schedulers_signal_to_every_process_saves(tiny, tmp_path):
+    """Each worker gets it twice: from the scheduler, and from torchrun."""
+    script = """
+import loop, signal, train
+step = loop.Trainer.step
+loop.Trainer.step = lambda *given: signal.raise_signal(15) or signal.raise_signal(15) or step(*given)
+try:
+    train.main()
+except SystemExit as stop:
+    assert stop.code == 130
+"""
+    (tmp_path / "worker.py").write_text(script)
+    torchrun("worker.py", "--encoder", tiny, cwd=tmp_path)
+    assert torch.load(tmp_path / "runs/toy/checkpoint.pt", weights_only=True)["progress"]["step"] == 2

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 import data
-import evaluate
 import metrics
 import report
 import score
+import scoring
 from batches import encode
 from conftest import real_file, refusal, results, train_quickly, write_keywords
-from evaluate import Prediction, Ranking
+from scoring import Prediction, Ranking
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def test_the_papers_own_files(figures, nli_run):
 
 def answered(run, examples, answers):
     rows = [encode(example, run.tokenizer, 128) for example in examples]
-    return evaluate.score(
+    return scoring.score(
         run.model, [Prediction(row, np.array(p), {}, None) for row, p in zip(rows, answers, strict=True)]
     )
 
@@ -94,7 +94,7 @@ def test_erasers_golden_file_from_our_reader_to_our_writer(make_run):
         assert written.keys() == record.keys()
         for key in ("annotation_id", "rationales", "classification", "classification_scores", "thresholded_scores"):
             assert written[key] == record[key]
-    ours, theirs = evaluate.score(run.model, predictions), json.loads((folder / "expected_scores.json").read_text())
+    ours, theirs = scoring.score(run.model, predictions), json.loads((folder / "expected_scores.json").read_text())
     expected = {
         "token_f1": theirs["token_prf"]["instance_macro"]["f1"],
         "token_f1_micro": theirs["token_prf"]["instance_micro"]["f1"],

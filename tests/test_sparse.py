@@ -45,7 +45,7 @@ def inputs(*lengths, width=None):
 
 
 @pytest.mark.parametrize("length", [200, 704, 705, 1024, 4096])
-def test_states_and_gradients_match_transformers(big_bird, length):
+def test_states_and_gradients_match_transformers(big_bird, length, tmp_path):
     ours, theirs = load_encoder(str(big_bird)), transformers.BigBirdModel.from_pretrained(big_bird).eval()
     ours.pattern = transformers_pattern
     ids, types, mask = inputs(length)
@@ -57,7 +57,9 @@ def test_states_and_gradients_match_transformers(big_bird, length):
     for states in (hidden, expected):
         states.backward(probe)
     gradients = {name: p.grad for name, p in theirs.named_parameters() if p.grad is not None}
-    expected_gradients = model.translate_weights(gradients, ours.config)
+    theirs.config.save_pretrained(tmp_path)
+    torch.save(gradients, tmp_path / "pytorch_model.bin")  # loaded as weights, they get our names
+    expected_gradients = load_encoder(str(tmp_path)).state_dict()
     torch.testing.assert_close({n: p.grad for n, p in ours.named_parameters()}, expected_gradients, atol=1e-4, rtol=0)
 
 

@@ -3,7 +3,6 @@ import hashlib
 import http.server
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -14,14 +13,14 @@ import pytest
 import torch
 
 import data
-import evaluate
 import loop
 import runs
+import scoring
 import settings
 import train
 from batches import encode
 from conftest import EXAMPLES, ROOT, assert_same_run, interrupt, log, real_file, refusal, results
-from evaluate import OWN, pick_explainers, predict, score
+from scoring import OWN, pick_explainers, predict, score
 
 RATIONALE_KEYS = {"comp", "suff", "token_f1", "token_f1_micro", "iou_f1", "auprc", "by_k", "paper"}
 
@@ -52,7 +51,7 @@ def test_a_run_from_flags_to_table(flags, capsys, dtype, toy):
 
     run = runs.load(shutil.move("runs/toy", "moved"), "cpu", dtype)
     rows = train.prepare(toy, "test", run)
-    assert score(run.model, evaluate.test(run.model, rows, pick_explainers(run.model))) == test
+    assert score(run.model, scoring.test(run.model, rows, pick_explainers(run.model))) == test
 
 
 def test_with_no_highlights_the_estimator_finds_the_planted_words(tmp_path):
@@ -105,7 +104,7 @@ def test_stops_early_and_tests_the_best_weights(flags, monkeypatch):
         return predict(model, *arguments)
 
     monkeypatch.setattr(loop, "validate", validate)
-    monkeypatch.setattr(evaluate, "predict", test)
+    monkeypatch.setattr(scoring, "predict", test)
     train.main([*flags, "--epochs", "9"])
     assert len(log("runs/toy")) == 20 and not seen[1].equal(seen[3])
 

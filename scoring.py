@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from statistics import mean
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,8 @@ class Prediction:
 
 def pick_explainers(model: Method, name: str | None = None, steps: int = IG_STEPS) -> Explainers:
     """The explainer of that name, or else the method's own, if it has one."""
+    if name not in (None, *EXPLAINERS) or not 1 <= steps <= 4096:
+        raise UserError(f"--explainer must be one of {', '.join(EXPLAINERS)}, and --steps from 1 to 4096")
     if name in ("ig", "gxi") and not isinstance(model.task, nn.Module):
         raise UserError(f"--explainer {name} needs a gradient, and none passes through a sentence; try loo")
     if name == "ig":
@@ -68,11 +71,11 @@ def predict_batch(model: Method, batch: Batch, explainers: Explainers, cuts: Seq
     whole, lengths = logits.softmax(-1).cpu().double().numpy(), [len(row.gold) for row in batch.rows]
     predictions = [Prediction(row, p, {}, said) for row, p, said in zip(batch.rows, whole, sentences, strict=True)]
 
-    def cut(r: Tensor, own: bool) -> ndarray:  # (B, 3, C)
-        if own and model.reads_rationale:  # at this k it would read r and no more, so without r nothing is left
+    def cut(r: Tensor, name: str) -> ndarray:  # (B, 3, C)
+        if name == OWN and model.reads_rationale:  # at this k it would read r and no more: without r, nothing
             three = [model.task(batch, r)] * 2 + [model.task(batch, 0 * r)]
-        else:
-            three = [logits, model.task(seen, r), model.task(seen, 1 - r)]
+        else:  # a control stands in for the model's own selection, and an explainer picks within it
+            three = [logits, *(model.task(batch if name in ("random", "gold") else seen, keep) for keep in (r, 1 - r))]
         return torch.stack(three, 1).softmax(-1).cpu().double().numpy()
 
     for name, explainer in explainers.items():
@@ -84,7 +87,7 @@ def predict_batch(model: Method, batch: Batch, explainers: Explainers, cuts: Seq
         for k in sorted({*cuts, *model.settings.k}):
             r = top_k_percent(scores, batch.words, k)
             if k in cuts and (previous is None or not r.equal(previous)):  # in a short text, 1% and 5% are one word
-                on_cuts, previous = cut(r, name == OWN), r
+                on_cuts, previous = cut(r, name), r
             for i, mask in enumerate(r.bool().cpu().numpy()):
                 rankings[i].selected[k] = mask[: lengths[i]]
                 if k in cuts:
@@ -112,8 +115,8 @@ def predict(
 
 def test(model: Method, rows: Sequence[Row], explainers: Explainers) -> list[Prediction]:
     """The predictions behind every figure: at every k, and with the random control."""
-    control = {"random": EXPLAINERS["random"]} if explainers else {}
-    return predict(model, rows, {**explainers, **control}, sorted({*metrics.AOPC_KS, *model.settings.k}))
+    explainers = explainers | {"random": EXPLAINERS["random"]} if explainers else {}
+    return predict(model, rows, explainers, sorted({*metrics.AOPC_KS, *model.settings.k}))
 
 
 # Figures ---------------------------------------------------------------------------------------
@@ -162,9 +165,9 @@ def score_ranking(rows: Sequence[Row], rankings: Sequence[Ranking], run_ks: Sequ
     ours, paper = {}, {}
     for name in ("comp", "suff"):
         if set(metrics.AOPC_KS) <= set(rankings[0].cut):
-            ours[name] = metrics.aopc([by_k[k][name] for k in metrics.AOPC_KS])
+            ours[name] = mean(by_k[k][name] for k in metrics.AOPC_KS)  # the AOPC
         if metrics.PAPER_K in rankings[0].cut:
-            paper[name] = metrics.paper_aopc([by_k[metrics.PAPER_K][name]])
+            paper[name] = by_k[metrics.PAPER_K][name] / 2  # the paper divides by one more than the number of k
     if gaps := [ranking.gap for ranking in rankings if ranking.gap]:
         ours["completeness_gap"] = metrics.ratio(*np.abs(gaps).sum(0))
 
@@ -176,7 +179,7 @@ def score_ranking(rows: Sequence[Row], rankings: Sequence[Ranking], run_ks: Sequ
             selected = [rankings[i].selected[k] for i in marked]
             selected_spans = [metrics.spans(rankings[i].selected[k], rows[i].lengths) for i in marked]
             figures["token_f1"] = metrics.token_f1(selected, gold)
-            figures["token_f1_micro"] = metrics.token_f1_micro(selected, gold)
+            figures["token_f1_micro"] = metrics.f1(np.concatenate(selected), np.concatenate(gold))
             figures["iou_f1"] = metrics.iou_f1(selected_spans, gold_spans)
         for name in ("token_f1", "token_f1_micro", "iou_f1"):
             ours[name] = float(np.mean([by_k[k][name] for k in run_ks]))

@@ -29,7 +29,7 @@ def open_text(path: Path) -> IO[str]:
 
 @lru_cache
 def column(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip().lower())
+    return re.sub(r"[\s-]+", "_", name.strip("\ufeff").strip().lower())
 
 
 def read_table(path: Path, pick: Pick, wanted: str) -> Iterator[tuple[int, Record]]:
@@ -40,20 +40,21 @@ def read_table(path: Path, pick: Pick, wanted: str) -> Iterator[tuple[int, Recor
             yield from json_rows(path, chain(head, file), pick, wanted)
             return
         # The header is the first line that holds the columns, so it also tells the separator. A title like "Review"
-        # can pass for one, so a line of one cell comes last.
+        # can pass for one, so a line of several cells, with more of them below it, comes first.
         headers = [
             (start, separator, names)
             for start, line in enumerate(head, 1)
-            for separator in sorted(",\t;|", key=line.count, reverse=True)
+            for separator in sorted("\t,;|", key=line.count, reverse=True)
             if pick(names := tuple(map(column, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))))
         ]
         if not headers:
             raise UserError(f"{path}: no header with {wanted} in its first {HEAD} lines")
-        start, separator, names = min(headers, key=lambda header: sum(map(bool, header[2])) < 2)
+        start, separator, names = max(headers, key=lambda h: sum(map(bool, h[2])) > 1 and h[1] in "".join(head[h[0] :]))
         needed = {names.index(name): name for name in pick(names)}
         if twice := [name for name in needed.values() if names.count(name) > 1]:
             raise UserError(f"{path}, line {start}: two columns are called {twice[0]}")
-        reader = split(chain(head[start:], file), separator, len(names), spaced=f"{separator} " in head[start - 1])
+        widths = range(max(needed) + 1, len(names) + 1)  # that a row may have
+        reader = split(chain(head[start:], file), separator, widths, f"{separator} " in head[start - 1])
         number = start + 1
         try:
             for cells in reader:
@@ -67,7 +68,7 @@ def read_table(path: Path, pick: Pick, wanted: str) -> Iterator[tuple[int, Recor
             raise UserError(f"{path}, line {number}: {error}; is the file cut short, or a quote amiss?") from error
 
 
-def split(lines: Iterable[str], separator: str, width: int, spaced: bool) -> Any:
+def split(lines: Iterable[str], separator: str, widths: range, spaced: bool) -> Any:
     quoting: Any = csv.QUOTE_MINIMAL
     if separator == "\t":
         # Spreadsheets quote a TSV's cells as in CSV. Scripts do not, and there a quote that is taken to open a
@@ -75,7 +76,7 @@ def split(lines: Iterable[str], separator: str, width: int, spaced: bool) -> Any
         lines = list(lines)
         rows = [line.rstrip("\r\n").split("\t") for line in lines if line.strip()]
         stray = any('"' in cell and not QUOTED.fullmatch(cell.strip()) for row in rows for cell in row)
-        quoting = csv.QUOTE_NONE if stray and all(len(row) == width for row in rows) else quoting
+        quoting = csv.QUOTE_NONE if stray and all(len(row) in widths for row in rows) else quoting
     return csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=spaced, strict=True)
 
 
