@@ -123,7 +123,7 @@ def test_every_method_learns_the_planted_word(tiny, keywords, tmp_path, method, 
     test = results(train_quickly(tmp_path, tiny, keywords, "--method", method, "--epochs", "6", *flags))["test"]
     ours, random = (figures["by_k"]["50"]["comp"] - figures["by_k"]["50"]["suff"] for figures in (test, test["random"]))
     assert test["accuracy"] > 0.9 and ours > random + 0.1
-    assert test["auprc"] > (0.9 if given else 0.5)
+    assert test["auprc"] > (0.9 if given else test["random"]["auprc"] + 0.1)
     assert (test["suff"] == 0) == METHODS[method].reads_rationale
 
 
