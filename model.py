@@ -64,17 +64,14 @@ def dropout(x: Tensor, p: float) -> Tensor:
 def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, p: float, scale: float | None = None) -> Tensor:
     """softmax(q k' / sqrt(d) + bias) v, with dropout p. q, k, v: (B, H, T, d); bias broadcasts to (B, H, T, T)."""
     B, H, queries, d = q.shape
-    # The CPU's fused kernel has neither dropout nor a gradient for the bias, and is slower on short inputs
-    # unless there is a lone query.
-    fused = not q.is_cpu or torch.compiler.is_compiling()
-    faster = queries > 128 or (queries == 1 and not torch.is_grad_enabled())
-    if fused or (faster and not p and not bias.requires_grad):
+    # The CPU's fused kernel has neither dropout nor a gradient for the bias, and is slower on short inputs.
+    if not q.is_cpu or torch.compiler.is_compiling() or (queries > 128 and not p and not bias.requires_grad):
         if bias.requires_grad and not q.requires_grad:
             q = q.detach().requires_grad_()  # CUDA prepares for a backward pass only if q, k or v asks for one
         return F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype), p, scale=scale)
 
     tiny = k.shape[2] <= 48  # products this small are faster in float32 than in bf16
-    dtype = torch.float32 if tiny and q.dtype == torch.bfloat16 else q.dtype
+    dtype = torch.float32 if tiny and k.dtype == torch.bfloat16 else k.dtype
     bias = bias.expand(B, H, -1, -1)
     with torch.autocast("cpu", enabled=False):
         q, k, v, bias = (x.to(dtype, memory_format=torch.contiguous_format).flatten(0, 1) for x in (q, k, v, bias))

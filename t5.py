@@ -62,13 +62,13 @@ class Attention(nn.Module):
         self.o = nn.Linear(inner, config.width, bias=False)
 
     def keys(self, x: Tensor) -> Tensor:
-        """(B, T, D) to keys and values, (B, 2, H, T, d)."""
-        return self.kv(x).unflatten(-1, (2, self.heads, -1)).permute(0, 2, 3, 1, 4)
+        """(B, T, D) to keys and values, (2, B, H, T, d)."""
+        return self.kv(x).unflatten(-1, (2, self.heads, -1)).permute(2, 0, 3, 1, 4)
 
     def forward(self, x: Tensor, kv: Tensor, bias: Tensor, p: float) -> Tensor:
         # Where an example has several outputs, they are so many more queries on its one input.
-        q = self.q(x).view(len(kv), -1, self.heads, kv.shape[-1]).transpose(1, 2)  # (B, H, L, d)
-        k, v = kv.unbind(1)
+        q = self.q(x).view(kv.shape[1], -1, self.heads, kv.shape[-1]).transpose(1, 2)  # (B, H, L, d)
+        k, v = kv.unbind()
         context = attend(q, k, v, bias, p, scale=1.0).transpose(1, 2)  # T5 does not divide by sqrt(d)
         return dropout(self.o(context.reshape(*x.shape[:2], -1)), p)
 
@@ -89,7 +89,7 @@ class FeedForward(nn.Module):
 class Memory(NamedTuple):
     """The input, as the decoder reads it."""
 
-    kv: list[Tensor]  # for each decoder layer, (B, 2, H, T, d)
+    kv: list[Tensor]  # for each decoder layer, (2, B, H, T, d)
     bias: Tensor  # (B, 1, 1, T): -inf on padding
 
 
@@ -166,6 +166,8 @@ class T5(nn.Module):
     @torch.no_grad()
     def generate(self, memory: Memory, prefixes: list[list[int]], limit: int) -> list[list[int]]:
         """Greedily, what follows each row's prefix: up to END, which is left out, or `limit` tokens."""
+        if memory.bias.is_cpu:  # or `attend` would convert it at every step
+            memory = Memory([kv.contiguous().float() for kv in memory.kv], memory.bias)
         outputs = [[START, *prefix] for prefix in prefixes]
         rows, cache, step = list(range(len(outputs))), list[Tensor](), 0  # `rows` are those still in the tensors
 
@@ -174,8 +176,8 @@ class T5(nn.Module):
 
         while live := [i for i, row in enumerate(rows) if not finished(row)]:
             if len(live) <= 0.8 * len(rows):  # dropping rows copies the whole cache, so we wait until it pays
-                rows, cache = [rows[i] for i in live], [kv[live] for kv in cache]
-                memory = Memory([kv[live] for kv in memory.kv], memory.bias[live])
+                rows, cache = [rows[i] for i in live], [kv[:, live] for kv in cache]
+                memory = Memory([kv[:, live] for kv in memory.kv], memory.bias[live])
             fed = [[START if finished(row) else outputs[row][step]] for row in rows]
             hidden = self.decode(torch.tensor(fed, device=memory.bias.device), memory, cache)
             step += 1
