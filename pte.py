@@ -86,7 +86,8 @@ class Sentence(NamedTuple):
 
 
 class PtE(Method):
-    defaults: ClassVar[dict[str, Any]] = {"encoder": "google-t5/t5-small", "lr": 4e-4, "epochs": 3, "layer_decay": 1.0}
+    defaults: ClassVar[dict[str, Any]] = {"encoder": "google-t5/t5-small", "lr": 3e-4, "epochs": 2, "layer_decay": 1.0}
+    defaults |= {"dropout": 0.0}
     fixed: ClassVar[dict[str, Any]] = {"faithfulness": 0.0, "plausibility": 0.0, "estimator": "none", "highlights": 1.0}
     fixed |= {"compile": False}
     writes = True
@@ -159,7 +160,7 @@ class PtE(Method):
 class EtP(PtE):
     """The writer is given no label. It still has PtE's label loss in training, which teaches its encoder the task."""
 
-    defaults = PtE.defaults | {"epochs": 5}
+    defaults = PtE.defaults | {"lr": 4e-4, "epochs": 5, "dropout": 0.1}  # here the sentence must carry the label
 
     def task(self, batch: Batch, keep: Tensor | None = None) -> Tensor:
         return self.decide(batch, self.writer.read(batch, keep))[0]
