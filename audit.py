@@ -70,9 +70,8 @@ def audit(run: runs.Run, judge: runs.Run, predictions: Sequence[Prediction]) -> 
     found["random"] = figures(predictions, "random", k)
     if marked := [row for row in rows if row.gold.any()]:
         found["gold"] = figures(predict(run.model, marked, {"gold": gold}, [k]), "gold", k)
-    found["empty"] = figures(
-        predict(run.model, rows, {"gold": gold}, [100]), "gold", 100, (0, 2, 1)
-    )  # the rest of 100%
+    everything = predict(run.model, rows, {"gold": gold}, [100])
+    found["empty"] = figures(everything, "gold", 100, order=(0, 2, 1))  # swapped: the rest of 100% is nothing
     verdict, sentence = judgement(found, len(rows), run.model.reads_rationale)
     return {"k": k, **found, "verdict": verdict, "sentence": sentence}
 

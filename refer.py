@@ -53,7 +53,7 @@ class Extractor(nn.Module):
 class TaskModel(nn.Module):
     def __init__(self, encoder: Encoder, schema: Schema) -> None:
         super().__init__()
-        outputs = 1 if schema.shape[1] > 1 else len(schema.labels)  # multiple choice rates each choice on its own
+        outputs = 1 if schema.shape[1] > 1 else len(schema.labels)  # with choices, each is rated on its own
         self.encoder, self.head = encoder, Head(encoder.config.width, outputs)
 
     def forward(self, batch: Batch, keep: Tensor | None = None) -> Tensor:
@@ -64,7 +64,8 @@ class TaskModel(nn.Module):
 
     def embed(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """The tokens' vectors, which `forward` takes in place of ids, and the padding token's."""
-        return self.encoder.tokens(ids), self.encoder.tokens.weight[int(self.encoder.config.family == "roberta")]
+        pad = 1 if self.encoder.config.family == "roberta" else 0
+        return self.encoder.tokens(ids), self.encoder.tokens.weight[pad]
 
 
 def delete(batch: Batch, keep: Tensor) -> Batch:
@@ -90,7 +91,7 @@ def plausibility_loss(scores: Tensor, batch: Batch, balance: float) -> Tensor:
 
 
 def mean(losses: Tensor, batch: Batch) -> Tensor:
-    return losses.sum() / batch.examples
+    return losses.sum() / batch.examples  # of the whole step, so that the losses of its parts add up
 
 
 class Method(nn.Module):
@@ -156,7 +157,7 @@ class REFER(Method):
         return {"loss": loss, "task": task, "suff": suff, "comp": comp, "plaus": plaus}
 
     def task_on_rest(self, batch: Batch, keep: Tensor) -> Tensor:
-        """The task model's logits, with a gradient for `keep` but none for its weights.
+        """The task model's logits, with a gradient for `keep` but none for its weights, unless `rest_trains_task`.
 
         Here we depart from the paper. Comprehensiveness pays for a wrong answer on x \\ r. Trained on
         that, the task model can learn to spot a cut input and fail on purpose, whichever words are gone.

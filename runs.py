@@ -86,7 +86,8 @@ def default_folder(dataset: str, method: str, resume: bool) -> Path:
     """The first free one of runs/NAME, runs/NAME-2, ...; to resume, the last one taken."""
     name = re.sub(r"[^\w-]+", "-", Path(dataset).name.partition(".")[0] or "run") + f"-{method}" * (method != "refer")
     free = next(n for n in count(1) if not Path("runs", name + f"-{n}" * (n > 1)).exists())
-    return Path("runs", name + f"-{free - resume}" * (free - resume > 1))
+    number = free - 1 if resume else free
+    return Path("runs", f"{name}-{number}" if number > 1 else name)
 
 
 def settings_for(folder: Path, resume: bool, given: dict[str, Any]) -> Settings:

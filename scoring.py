@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from statistics import mean
 from typing import Any
 
 import numpy as np
@@ -165,7 +164,7 @@ def score_ranking(rows: Sequence[Row], rankings: Sequence[Ranking], run_ks: Sequ
     ours, paper = {}, {}
     for name in ("comp", "suff"):
         if set(metrics.AOPC_KS) <= set(rankings[0].cut):
-            ours[name] = mean(by_k[k][name] for k in metrics.AOPC_KS)  # the AOPC
+            ours[name] = float(np.mean([by_k[k][name] for k in metrics.AOPC_KS]))  # the AOPC
         if metrics.PAPER_K in rankings[0].cut:
             paper[name] = by_k[metrics.PAPER_K][name] / 2  # the paper divides by one more than the number of k
     if gaps := [ranking.gap for ranking in rankings if ranking.gap]:

@@ -128,9 +128,9 @@ class Stack(nn.Module):
 
 
 class T5(nn.Module):
-    def __init__(self, config: T5Config, dropout: float = 0.0) -> None:
+    def __init__(self, config: T5Config) -> None:
         super().__init__()
-        self.config, self.dropout = config, dropout
+        self.config, self.dropout = config, 0.0  # a Method sets it
         self.tokens = nn.Embedding(config.vocab, config.width)
         self.encoder, self.decoder = Stack(config, decoder=False), Stack(config, decoder=True)
         if not config.tied:
