@@ -12,6 +12,7 @@ Latent Variable Models", AAAI 2023.
 Shapes: B rows, W items a row.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -32,30 +33,22 @@ def top_k_percent(scores: Tensor, candidates: Tensor, percent: float | Tensor) -
     return (torch.zeros_like(candidates).scatter(-1, order, in_top) & candidates).to(scores.dtype)
 
 
+@dataclass(eq=False)
 class AIMLE(nn.Module):
-    """Top-k% whose backward pass is a finite difference with a step that tunes itself.
+    """Top-k% whose backward pass is a finite difference with a step that tunes itself."""
 
-    noise: scale of the Gumbel noise added to the scores in training.
-    target: the number of non-zero gradient entries a row that the step is tuned to give.
-    row: a row of more candidates than this counts as several. A fixed few flips among a thousand would
-        need a beta below its own step, and beta would rest at 0. The AIMLE paper's rule is row=inf.
-    beta, beta_step: the step's first size, relative to the scores, and its change per backward pass.
-    central: difference both ways (less biased), or one way as in the REFER paper.
-    centre: measure the scores from their row's mean, or from 0 as in the AIMLE paper.
-    """
+    noise: float = 1.0  # scale of the Gumbel noise that is added to the scores in training
+    target: float = 4.0  # the step is tuned to flip this many choices a row
+    row: float = 20.0  # a longer row counts as several, or beta would rest at 0. The AIMLE paper's rule is inf
+    first_beta: float = 0.5  # beta is the step's size, relative to the scores
+    beta_step: float = 0.02  # how far a backward pass moves beta
+    central: bool = True  # difference both ways (less biased), or one way as in the REFER paper
+    centre: bool = True  # measure the scores from their row's mean, or from 0 as in the AIMLE paper
 
-    beta: Tensor
-    flips: Tensor
-
-    def __init__(
-        self, noise: float = 1.0, target: float = 4.0, row: float = 20.0, beta: float = 0.5, beta_step: float = 0.02,
-        central: bool = True, centre: bool = True,
-    ) -> None:  # fmt: skip
+    def __post_init__(self) -> None:
         super().__init__()
-        self.noise, self.target, self.row, self.beta_step = noise, target, row, beta_step
-        self.central, self.centre = central, centre
-        self.register_buffer("beta", torch.tensor(float(beta)))
-        self.register_buffer("flips", torch.tensor(1.0))  # running mean of non-zero entries a row
+        self.beta = nn.Buffer(torch.tensor(float(self.first_beta)))
+        self.flips = nn.Buffer(torch.tensor(1.0))  # a running mean
 
     def forward(self, scores: Tensor, candidates: Tensor, percent: float | Tensor) -> Tensor:
         """As `top_k_percent`; in training mode also noisy and differentiable."""
@@ -74,11 +67,12 @@ class AIMLE(nn.Module):
         """Estimate dL/ds from g = dL/dr, and adapt beta. All tensors are (B, W)."""
         g = g.masked_fill(~candidates, 0)
         step = self.step(scores, candidates, g)
-        better = top_k_percent(noisy - step * g, candidates, percent)
+        better = top_k_percent(noisy - step * g, candidates, percent)  # the choice after a nudge down the loss
         worse = top_k_percent(noisy + step * g if self.central else noisy, candidates, percent)
         change = worse - better  # descent raises the scores that only the better choice holds
 
-        self.flips.lerp_((change.abs().sum(-1) / (candidates.sum(-1) / self.row).clamp(min=1)).mean(), 0.1)
+        flips = change.abs().sum(-1) / (candidates.sum(-1) / self.row).clamp(min=1)  # (B,)
+        self.flips.lerp_(flips.mean(), 0.1)
         self.beta.add_(torch.where(self.flips < self.target, self.beta_step, -self.beta_step)).clamp_(min=0)
         return torch.where(step > 0, change / (2 * step if self.central else step), 0)
 
@@ -105,10 +99,8 @@ class _Select(torch.autograd.Function):
 class IMLE(AIMLE):
     """The same difference with a fixed lambda (Niepert et al. 2021), which has to suit the scale of the loss."""
 
-    fixed_step = 1000.0
-
     def step(self, scores: Tensor, candidates: Tensor, g: Tensor) -> Tensor:
-        return g.new_full((), self.fixed_step)
+        return g.new_full((), 1000.0)
 
 
 class StraightThrough(AIMLE):
@@ -123,4 +115,4 @@ class NoGradient(AIMLE):
         return super().forward(scores.detach(), candidates, percent)
 
 
-ESTIMATORS = {"aimle": AIMLE, "imle": IMLE, "ste": StraightThrough, "none": NoGradient}
+ESTIMATORS: dict[str, type[AIMLE]] = {"aimle": AIMLE, "imle": IMLE, "ste": StraightThrough, "none": NoGradient}

@@ -6,14 +6,9 @@
 Both are private codes between the two networks. So we ask a judge that has only ever seen randomly cut inputs.
 """
 
-import json
 import math
-import sys
-import zlib
 from collections.abc import Sequence
-from contextlib import redirect_stdout
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,34 +16,12 @@ import numpy as np
 import metrics
 import report
 import runs
-import train
 from baselines import gold
 from batches import Row
-from files import UserError, notice
 from formats import Example
 from scoring import Prediction, answers, predict
 
 MARGIN = 0.1  # of accuracy, beyond sampling error. Honest models differ from the judge too, by having trained otherwise
-SHARED = ("dataset", "preset", "encoder", "train_size", "max_length", "max_steps", "epochs", "batch_size", "lr")
-
-
-def find_judge(run: runs.Run, run_folder: Path, data_dir: str | None) -> runs.Run:
-    """Load the judge, after training it if it is not there. Runs with the same data and recipe share one."""
-    ours = run.model.settings
-    given = {name: getattr(ours, name) for name in SHARED}
-    if run.model.writes:
-        given = {name: given[name] for name in ("dataset", "preset", "train_size", "max_steps")}
-    given["seed"] = ours.seed if Path(ours.dataset).is_absolute() else 0  # it splits a user's file
-    folder = run_folder.resolve().parent / f"judge-{zlib.crc32(json.dumps(given).encode()):08x}"
-    if not (folder / runs.METRICS).exists():
-        notice(f"training the judge, once, in {folder}")
-        here = {"method": "judge", "device": ours.device, "dtype": ours.dtype, "data_dir": data_dir}
-        with redirect_stdout(sys.stderr):
-            train.train(runs.settings_for(folder, True, given | here | {"eval_size": 1000}), folder, resume=True)
-    judge = runs.load(folder, ours.device, ours.dtype)
-    if judge.labels != run.labels:
-        raise UserError(f"{folder}: the judge has the labels {', '.join(judge.labels)}, not {', '.join(run.labels)}")
-    return judge
 
 
 def audit(run: runs.Run, judge: runs.Run, predictions: Sequence[Prediction]) -> dict[str, Any]:

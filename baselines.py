@@ -10,7 +10,6 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -19,11 +18,13 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 
-from aimle import AIMLE, top_k_percent
-from batches import Batch, Schema, send
+from aimle import ESTIMATORS, top_k_percent
+from batches import Batch, Schema
+from hardware import send
+from method import Method, mean
 from model import Encoder
 from pte import EtP, PtE
-from refer import REFER, Extractor, Head, Method, TaskModel, mean, plausibility_loss
+from refer import REFER, Extractor, Head, TaskModel, plausibility_loss
 from settings import Settings
 
 IG_STEPS = 50
@@ -110,8 +111,8 @@ def gold(model: Method, batch: Batch) -> Tensor:
 
 
 Explainer = Callable[[Method, Batch], Tensor]
-EXPLAINERS: dict[str, Explainer] = dict(ig=integrated_gradients, gxi=gradient_x_input, loo=leave_one_out)
-EXPLAINERS |= dict(random=random, gold=gold)  # the controls
+CONTROLS: dict[str, Explainer] = {"random": random, "gold": gold}  # these ask the model nothing
+EXPLAINERS = {"ig": integrated_gradients, "gxi": gradient_x_input, "loo": leave_one_out, **CONTROLS}
 
 # REFER as printed, and UNIREX (Chan et al. 2022) -----------------------------------------------
 
@@ -119,12 +120,13 @@ EXPLAINERS |= dict(random=random, gold=gold)  # the controls
 class PaperREFER(REFER):
     """Equations 5.1 to 5.6 with no remedy, and the authors' settings and one-sided estimator."""
 
-    rest_trains_task, fixed = True, {"estimator": "aimle"}
+    rest_trains_task = True
     defaults = {"smoothing": 0.0, "balance": 1.0, "unguided_lr": 1.0, "noise": 1.0, "target": 1.0}
 
     def __init__(self, encoder: Encoder, schema: Schema, settings: Settings) -> None:
         super().__init__(encoder, schema, settings)
-        self.aimle = AIMLE(settings.noise, settings.target, torch.inf, 0.0, 1e-4, central=False, centre=False)
+        estimator, noise, target = ESTIMATORS[settings.estimator], settings.noise, settings.target
+        self.aimle = estimator(noise, target, torch.inf, first_beta=0.0, beta_step=1e-4, central=False, centre=False)
 
 
 class UnirexDLM(REFER):
@@ -147,8 +149,8 @@ class UnirexSLM(UnirexDLM):
 class Baseline(Method):
     """A classifier, explained by gradient x input. --plausibility above 0 gives the paper's +P variant."""
 
-    defaults: ClassVar[dict[str, Any]] = {"plausibility": 0.0}
-    fixed: ClassVar[dict[str, Any]] = {"faithfulness": 0.0, "estimator": "none"}
+    defaults = {"plausibility": 0.0}
+    fixed = {"faithfulness": 0.0, "estimator": "none"}
 
     def __init__(self, encoder: Encoder, schema: Schema, settings: Settings) -> None:
         super().__init__(encoder, schema, settings)
@@ -256,6 +258,16 @@ class A2R(Baseline):
         return self.total(batch, scores, self.task_loss(batch, soft) + self.task_loss(batch, hard), jensen_shannon)
 
 
-METHODS: dict[str, type[Method]] = {"refer": REFER, "refer-paper": PaperREFER}
-METHODS |= {"unirex-dlm": UnirexDLM, "unirex-slm": UnirexSLM, "sgt": SGT, "fresh": FRESH, "a2r": A2R}
-METHODS |= {"plain": Plain, "judge": Judge, "pte": PtE, "etp": EtP}
+METHODS: dict[str, type[Method]] = {
+    "refer": REFER,
+    "refer-paper": PaperREFER,
+    "unirex-dlm": UnirexDLM,
+    "unirex-slm": UnirexSLM,
+    "sgt": SGT,
+    "fresh": FRESH,
+    "a2r": A2R,
+    "plain": Plain,
+    "judge": Judge,
+    "pte": PtE,
+    "etp": EtP,
+}

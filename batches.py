@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from formats import Example
+from formats import Example, Shape
+from hardware import send
 from tokenizer import FIRST, SECOND, Tokenizer
 
 POOL = 50  # batches sorted by length together: enough to leave little padding, few enough to stay shuffled
@@ -25,7 +25,7 @@ class Schema:
 
     tokenizer: Tokenizer
     labels: tuple[str, ...]
-    shape: tuple[int, int]  # how many texts an example has, and how many choices
+    shape: Shape
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,12 +109,6 @@ class Batch:
         names, B = ("ids", "types", "word", "mask", "words", "gold", "labels"), len(self.rows)
         taken: Any = {name: getattr(self, name).unflatten(0, (B, -1))[examples].flatten(0, 1) for name in names}
         return replace(self, rows=[self.rows[i] for i in examples], gate=None, **taken)
-
-
-def send(values: Any, device: str | torch.device) -> Tensor:
-    """An array, list or tensor to a device. From pinned memory, the copy does not wait for a GPU's queue."""
-    tensor = torch.as_tensor(values)
-    return tensor.pin_memory().to(device, non_blocking=True) if "cuda" in str(device) else tensor.to(device)
 
 
 def collate(rows: Sequence[Row], device: str = "cpu", step: Sequence[Row] = ()) -> Batch:

@@ -37,9 +37,15 @@ class Explainer:
     """
 
     def __init__(
-        self, run: str | Path, k: int | Sequence[int] | None = None, explainer: str | None = None,
-        steps: int = IG_STEPS, say: str | Path | None = None, device: str = "auto", dtype: str = FP32,
-    ) -> None:  # fmt: skip
+        self,
+        run: str | Path,
+        k: int | Sequence[int] | None = None,
+        explainer: str | None = None,
+        steps: int = IG_STEPS,
+        say: str | Path | None = None,
+        device: str = "auto",
+        dtype: str = FP32,
+    ) -> None:
         self.run = runs.load(run, device, dtype, [k] if isinstance(k, int) else k)
         self.explainers = pick_explainers(self.run.model, explainer, steps)
         self.speaker: Any = runs.load(say, device, dtype) if say else None
@@ -61,7 +67,7 @@ class Explainer:
     def example(self, texts: Sequence[str]) -> Example:
         if bad := [text for text in texts if not isinstance(text, str) or not text.strip()]:
             raise UserError(f"the input: {bad[0]!r} is not a text with a word in it"[:200])
-        split = 1 if self.run.model.schema.shape[1] else len(texts)
+        split = 1 if self.run.model.schema.shape.choices else len(texts)
         return Example(tuple(texts[:split]), choices=tuple(texts[split:]))
 
     def stream(self, examples: Sequence[Example], source: str = "the input") -> Iterator[Explanation]:
@@ -102,7 +108,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         examples = data.sample(examples, args.eval_size, 0)
         for i, result in enumerate(explainer.stream(examples, args.file or "the input")):
             print(json.dumps(result.as_dict()) if args.json else "\n" * bool(i) + result.text(colour))
-            kept += [result] * bool(args.html)
+            kept += [result] if args.html else []
         if args.html:
             write_text(args.html, page(Path(args.file or args.run).name, kept))
 

@@ -49,7 +49,7 @@ class Explanation:
 
     def as_dict(self) -> dict[str, Any]:
         """A record of `explain.py --json`."""
-        keys = ["text", "segment", "start", "end", "score", "selected", *["selected_at"] * (len(self.ks) > 1)]
+        keys = ["text", "segment", "start", "end", "score", "selected"] + (["selected_at"] if len(self.ks) > 1 else [])
         words = [{key: getattr(word, key) for key in keys} for word in self.words]
         record = dict(label=self.label, probabilities=self.probabilities, texts=self.texts, words=words)
         optional = dict(choices=self.choices or None, truncated=self.truncated or None, gold_label=self.gold_label)
@@ -88,6 +88,8 @@ class Explanation:
         lines += [(name, printable(note)) for name, note in self.notes()]
         return "\n".join([printable(heading), *(f"  {name:8} {line}" for name, line in lines)])
 
+    __repr__ = text
+
     def marked(self, mask: Sequence[bool], colour: bool, limit: int | None) -> str:
         shown = [printable(word.text) for word in self.words]
         if colour:
@@ -112,9 +114,6 @@ class Explanation:
             parts.append("<p>" + " ".join(word_html(word, heat) for word, heat in group) + "</p>")
         parts += [f"<p><small>{name}</small> {safe(note)}</p>" for name, note in self.notes()]
         return f'<article class="refer{" wrong" * wrong}">{"".join(parts)}</article>'
-
-    def __repr__(self) -> str:
-        return self.text()
 
     def _repr_html_(self) -> str:
         """What a notebook shows. MathJax must not take the user's dollar signs for a formula."""

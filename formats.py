@@ -10,7 +10,7 @@ from functools import cache
 from hashlib import blake2b
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from files import UserError, cause, notice, reading
 from sheets import Record, column, open_text, read_table, suffix
@@ -18,6 +18,15 @@ from sheets import Record, column, open_text, read_table, suffix
 NLI_LABELS = ("entailment", "neutral", "contradiction")
 NON_ENTAILMENT = "non-entailment"  # HANS's label. It is numbered after a run's three, and the last two both match it
 NO_LABEL = -1
+
+
+class Shape(NamedTuple):
+    texts: int
+    choices: int  # 1 is a lone query
+
+    def __str__(self) -> str:
+        choices = {0: "", 1: " and a query"}.get(self.choices, f" and {self.choices} choices")
+        return ("1 text" if self.texts == 1 else f"{self.texts} texts") + choices
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,13 +41,8 @@ class Example:
     family: str = ""  # the same for an original and its edits
 
     @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.texts), len(self.choices)
-
-
-def in_words(shape: tuple[int, int]) -> str:
-    texts, choices = shape
-    return f"{texts} text{'s' * (texts != 1)}" + {0: "", 1: " and a query"}.get(choices, f" and {choices} choices")
+    def shape(self) -> Shape:
+        return Shape(len(self.texts), len(self.choices))
 
 
 @dataclass(frozen=True)
@@ -65,8 +69,8 @@ TEXT_COLUMNS = [  # the first that a file has
 def needed_columns(names: tuple[str, ...], labelled: bool) -> list[str]:
     """A file's columns for the texts, then for the label if one is needed; none if any is missing."""
     texts = next((columns for columns in TEXT_COLUMNS if {*columns} <= {*names}), [])
-    label = [name for name in LABEL_COLUMNS if name in names][:labelled]
-    return texts + label if texts and len(label) == labelled else []
+    label = [name for name in LABEL_COLUMNS if name in names][:1] if labelled else []
+    return texts + label if texts and (label or not labelled) else []
 
 
 def cell(record: Record, *names: str) -> str:
@@ -220,7 +224,7 @@ def to_examples(path: Path, lines: Sequence[Line], labels: Sequence[str], labell
         if not whole and not labelled:
             raise UserError(f"{path}, line {number}: a text is empty")
         if example.shape != (first := lines[0][2].shape):
-            raise UserError(f"{path}, line {number}: {in_words(example.shape)}, but the first has {in_words(first)}")
+            raise UserError(f"{path}, line {number}: {example.shape}, but the first has {first}")
         if whole and (numbers[label.casefold()] != NO_LABEL or not labelled):
             examples.append(replace(example, label=numbers[label.casefold()]))
         else:
@@ -259,10 +263,10 @@ def read_dataset(path: Path, seed: int) -> Dataset:
         raise UserError(f"{path}: has no train.csv, train.tsv or train.jsonl")
     lines = read_lines(files["train"], True)
     _, first = next(read_table(files["train"], lambda names: needed_columns(names, True), ""), (0, {}))
-    labels, choices, columns = label_set(lines), lines[0][2].shape[1] if lines else 0, needed_columns((*first,), True)
+    labels, columns = label_set(lines), needed_columns((*first,), True)
     if len(first.keys() & {*LABEL_COLUMNS, *chain(*TEXT_COLUMNS)}) > len(columns):  # there was a choice
         notice(f"{files['train']}: reading the columns {', '.join(columns)}; rename them to have others read")
-    if choices > 1:
+    if lines and (choices := lines[0][2].shape.choices) > 1:
         labels = tuple(chr(ord("A") + i) for i in range(choices))
     elif labels == ("0", "1", "2") and columns[0] == "premise":
         labels = NLI_LABELS

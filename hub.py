@@ -1,19 +1,22 @@
-"""Find a public checkpoint, by hub name or folder, and read its files."""
+"""Public checkpoints, by hub name or folder, into our networks."""
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from files import UserError, cause, reading
+from model import Encoder, EncoderConfig
+from t5 import T5, T5Config
 
 REFETCH = "delete it and fetch it again"
 JOINED = {"qkv": ("query", "key", "value"), "kv": ("k", "v"), "wi": ("wi_0", "wi_1")}  # faster as one product
-SAFETENSORS_TYPES = dict(F64=torch.float64, F32=torch.float32, F16=torch.float16, BF16=torch.bfloat16, BOOL=torch.bool)
-SAFETENSORS_TYPES |= dict(I64=torch.int64, I32=torch.int32, I16=torch.int16, I8=torch.int8, U8=torch.uint8)
+DTYPES = {"F64": torch.double, "F32": torch.float, "F16": torch.half, "BF16": torch.bfloat16, "I64": torch.long}
 
 
 def find(name: str, *filenames: str) -> Path:
@@ -72,18 +75,112 @@ def load_weights(name: str, network: nn.Module, table: list[tuple[str, str]], un
 
 def read_safetensors(path: Path) -> dict[str, Tensor]:
     """The format: 8 bytes of header length, a JSON header, then each tensor's raw bytes."""
-    tensors = {}
-    with path.open("rb") as file:
-        start = 8 + int.from_bytes(file.read(8), "little")
-        if start > path.stat().st_size:
-            raise ValueError("not a safetensors file")
-        header = json.loads(file.read(start - 8))
-        header.pop("__metadata__", None)
-        for name, entry in header.items():
-            begin, end = entry["data_offsets"]
-            raw = torch.empty(end - begin, dtype=torch.uint8)  # a buffer each: offsets need not be aligned
-            file.seek(start + begin)
-            if file.readinto(raw.numpy().data) != end - begin:
+    raw = np.memmap(path, np.uint8, "r")
+    start, tensors = 8 + int.from_bytes(raw[:8].tobytes(), "little"), {}
+    for name, entry in json.loads(raw[8:start].tobytes()).items():
+        if name != "__metadata__":
+            begin, end = (start + offset for offset in entry["data_offsets"])
+            if end > len(raw):
                 raise ValueError(f"it ends inside {name}")
-            tensors[name] = raw.view(SAFETENSORS_TYPES[entry["dtype"]]).view(entry["shape"])
+            tensors[name] = torch.tensor(raw[begin:end]).view(DTYPES[entry["dtype"]]).view(entry["shape"])
     return tensors
+
+
+# Encoders --------------------------------------------------------------------------------------
+
+ENCODER_NAMES = [  # applied in order, from a checkpoint's name to ours
+    (r"^(bert|roberta)\.", ""),
+    (r"\.gamma$", ".weight"),
+    (r"\.beta$", ".bias"),
+    (r"^embeddings\.word_embeddings", "tokens"),
+    (r"^embeddings\.position_embeddings", "positions"),
+    (r"^embeddings\.token_type_embeddings", "types"),
+    (r"^embeddings\.LayerNorm", "norm"),
+    (r"^encoder\.layer", "layers"),
+    (r"attention\.self\.", ""),  # query, key and value, which are then joined as qkv
+    (r"attention\.output\.dense", "out"),
+    (r"attention\.output\.LayerNorm", "attention_norm"),
+    (r"intermediate\.dense", "up"),
+    (r"output\.dense", "down"),
+    (r"output\.LayerNorm", "output_norm"),
+]
+ENCODER_UNUSED = r"(pooler|cls|lm_head|classifier|qa_outputs)\.|embeddings\.(position|token_type)_ids$"
+FIRST_POSITION = {"bert": 0, "big_bird": 0, "roberta": 2}  # RoBERTa's rows 0 and 1 are no token's position
+GELUS: dict[str, Literal["none", "tanh"]] = {"gelu": "none", "gelu_new": "tanh", "gelu_pytorch_tanh": "tanh"}
+
+
+def load_encoder(name: str, max_length: int = 0) -> Encoder:
+    """Its config.json may leave out whatever equals its family's base model."""
+    hf = read_config(name)
+    family = hf.get("model_type", "unknown")
+    if family not in FIRST_POSITION:
+        raise UserError(f"{name}: model_type is {family!r}; the encoder loads {', '.join(FIRST_POSITION)}")
+    big_bird = family == "big_bird"
+    activation = hf.get("hidden_act", "gelu_new" if big_bird else "gelu")
+    supported = {"position_embedding_type": "absolute", "rescale_embeddings": False, "is_decoder": False}
+    if activation not in GELUS:
+        supported["hidden_act"] = "gelu"
+    for key, value in supported.items():
+        if hf.get(key, value) != value:
+            raise UserError(f"{name}: {key} is {hf[key]!r}; the encoder implements only {value!r}")
+    config = EncoderConfig(
+        family=family,
+        vocab=hf.get("vocab_size", {"bert": 30522, "roberta": 50265, "big_bird": 50358}[family]),
+        width=hf.get("hidden_size", 768),
+        layers=hf.get("num_hidden_layers", 12),
+        heads=hf.get("num_attention_heads", 12),
+        hidden=hf.get("intermediate_size", 3072),
+        positions=hf.get("max_position_embeddings", 4096 if big_bird else 512) - FIRST_POSITION[family],
+        types=hf.get("type_vocab_size", 2),
+        eps=hf.get("layer_norm_eps", 1e-12),
+        gelu=GELUS[activation],
+        sparse=big_bird and hf.get("attention_type", "block_sparse") == "block_sparse",
+        block=hf.get("block_size", 64),
+        random_blocks=hf.get("num_random_blocks", 3),
+    )
+    encoder = Encoder(config)
+    load_weights(name, encoder, ENCODER_NAMES, ENCODER_UNUSED, FIRST_POSITION[config.family])
+    if max_length > config.positions:  # warm-start it as BigBird was from RoBERTa: table repeated, attention sparse
+        repeated = encoder.positions.weight.detach()[torch.arange(max_length) % config.positions]
+        encoder.positions = nn.Embedding.from_pretrained(repeated, freeze=False)
+        encoder.config = replace(config, positions=max_length, sparse=True)
+    return encoder.eval()
+
+
+# T5 --------------------------------------------------------------------------------------------
+
+T5_NAMES = [
+    (r"^shared", "tokens"),
+    (r"^lm_head", "head"),
+    (r"block\.0\.layer\.0\.SelfAttention\.relative_attention_bias", "relative"),
+    (r"block\.(\d+)\.layer\.0(\.SelfAttention)?", r"blocks.\1.attention"),
+    (r"^decoder\.block\.(\d+)\.layer\.1(\.EncDecAttention)?", r"decoder.blocks.\1.cross"),
+    (r"block\.(\d+)\.layer\.\d(\.DenseReluDense)?", r"blocks.\1.feed_forward"),
+    (r"(final_)?layer_norm", "norm"),
+]
+T5_UNUSED = r".*\.(embed_tokens|cross\.relative_attention_bias)\."  # copies of the token table, and a stray tensor
+
+
+def load_t5(name: str) -> T5:
+    """Its config.json may leave out whatever equals t5-small's."""
+    hf = read_config(name)
+    kind = (hf.get("model_type"), hf.get("feed_forward_proj", "relu"))
+    if kind not in (("t5", "relu"), ("t5", "gated-gelu")):
+        raise UserError(f"{name}: is {kind[0]} with {kind[1]}; explaining in words needs t5, with relu or gated-gelu")
+    config = T5Config(
+        vocab=hf.get("vocab_size", 32128),
+        width=hf.get("d_model", 512),
+        layers=hf.get("num_layers", 6),
+        decoder_layers=hf.get("num_decoder_layers") or hf.get("num_layers", 6),
+        heads=hf.get("num_heads", 8),
+        head_width=hf.get("d_kv", 64),
+        hidden=hf.get("d_ff", 2048),
+        buckets=hf.get("relative_attention_num_buckets", 32),
+        max_distance=hf.get("relative_attention_max_distance", 128),
+        eps=hf.get("layer_norm_epsilon", 1e-6),
+        gated=kind[1] == "gated-gelu",
+        tied=hf.get("scale_decoder_outputs", hf.get("tie_word_embeddings", True)),  # transformers 5 writes the first
+    )
+    network = T5(config)
+    load_weights(name, network, T5_NAMES, T5_UNUSED + "|head" * config.tied)
+    return network.eval()

@@ -25,9 +25,10 @@ import runs
 import scoring
 from batches import Row, by_length, collate, within_budget
 from files import UserError
+from hardware import release_memory
+from method import Method
 from model import Layer
-from refer import Method
-from settings import autocast, release_memory
+from settings import autocast
 
 WARM_UP = 0.1  # the share of the steps over which the learning rate rises; it then falls to 0
 
@@ -42,7 +43,7 @@ class Trainer:
         groups: dict[float, list[torch.Tensor]] = {}  # by their share of the learning rate
         for name, parameter in part.named_parameters():
             layer = re.search(r"layers\.(\d+)", name)
-            layers_above = depth - 1 - int(layer[1]) if layer else depth * ("encoder" in name)  # embeddings, or a head
+            layers_above = depth - 1 - int(layer[1]) if layer else depth if "encoder" in name else 0  # 0: a head
             slow = name.startswith("extractor") and not settings.plausibility
             share = settings.layer_decay**layers_above * (settings.unguided_lr if slow else 1)
             groups.setdefault(share, []).append(parameter)
@@ -63,7 +64,7 @@ class Trainer:
         settings, mine, terms = self.model.settings, rows[ranks.RANK :: ranks.WORLD], []
         # A row is held about three times over: in the extractor, whole, and cut in two. Each further k adds one.
         parts = list(within_budget(mine or rows[:1], settings.batch_tokens * 3 // (2 + len(settings.k))))
-        weight = ranks.WORLD * bool(mine)  # DDP averages what we want summed; a rank with no rows only keeps step
+        weight = ranks.WORLD if mine else 0  # DDP averages what we want summed; a rank with no rows only keeps step
         for part in parts:
             with self.shared.no_sync() if self.shared and part is not parts[-1] else nullcontext():
                 with autocast(settings):
@@ -94,7 +95,8 @@ def validate(model: Method, rows: Sequence[Row]) -> dict[str, Any]:
             losses = [model.loss(collate(part, settings.device, rows))["loss"].item() for part in parts]
         return {"score": -sum(ranks.gather(losses))}
     explainers = scoring.pick_explainers(model) if settings.faithfulness or settings.plausibility else {}
-    figures = scoring.score(model, scoring.predict(model, rows, explainers, settings.k * bool(settings.faithfulness)))
+    cuts = settings.k if settings.faithfulness else ()
+    figures = scoring.score(model, scoring.predict(model, rows, explainers, cuts))
     total = figures["accuracy"] + 1 / figures.get("perplexity", math.inf)  # not BLEU, which copying scores well on
     if settings.faithfulness:
         total += float(np.mean([(at["comp"] - at["suff"]) / 2 for at in figures["by_k"].values()]))

@@ -1,4 +1,4 @@
-"""A transformer encoder that loads the public weights of BERT, MiniLM, RoBERTa and BigBird.
+"""A transformer encoder for the public weights of BERT, MiniLM, RoBERTa and BigBird, which hub.py loads.
 
 The four are one network with small differences, which `EncoderConfig` holds. What REFER adds is
 the `gate`: a way to ask how the output would change if a token were attended to a little less.
@@ -10,8 +10,8 @@ N blocks, R random blocks.
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import torch
@@ -19,9 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-import hub
-from batches import send
-from files import UserError
+from hardware import Linear, dropout, send
 
 
 @dataclass(frozen=True)
@@ -44,21 +42,6 @@ class EncoderConfig:
         """The blocks that an input of this length is cut into, or 0 if it gets full attention."""
         short = length <= (5 + 2 * self.random_blocks) * self.block  # BigBird's rule: up to 704 tokens
         return math.ceil(length / self.block) if self.sparse and not short else 0
-
-
-@functools.cache
-def long_mask(p: float, dtype: torch.dtype, size: int) -> Tensor:
-    return (torch.rand(size, generator=torch.Generator().manual_seed(0)) >= p).div(1 - p).to(dtype)
-
-
-def dropout(x: Tensor, p: float) -> Tensor:
-    """F.dropout. On CPU a fresh mask costs more than the attention, so we cut one from a long, ready one."""
-    if p == 0 or not x.is_cpu or torch.compiler.is_compiling():
-        return F.dropout(x, p)
-    starts = 2**22
-    size = 2 ** (starts + x.numel()).bit_length()  # rounded up to a power of two, so that few are cached
-    start = int(torch.randint(starts, ()))
-    return x * long_mask(p, x.dtype, size)[start : start + x.numel()].view(x.shape)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, p: float, scale: float | None = None) -> Tensor:
@@ -91,7 +74,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, p: float, scale: float
 #            :  G       . . .       G     Each row but the two global ones reads 8 blocks, however long
 #            9  G G G G G G G G G G     the input is. So the cost grows with T, not with T squared.
 
-CHUNK = 2**20  # logits that a CPU computes at a time: few enough to stay in its cache
+CHUNK = 2**21  # logits that a CPU computes at a time: few enough to stay in its cache
 
 
 def block_pattern(random: Tensor) -> Tensor:
@@ -122,8 +105,8 @@ def attend_by_blocks(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, pattern: Ten
     There is no dropout on these weights, as there is none in BigBird's.
     """
     B, H, T, d = q.shape
-    _, inner, slots = pattern.shape
-    N, size = inner + 2, T // (inner + 2)
+    _, inner, slots = pattern.shape  # inner: the blocks between the first and the last
+    N, size = inner + 2, T // (inner + 2)  # blocks, and tokens a block
     first, middle, last = q.split([size, inner * size, size], dim=2)
 
     # The two global blocks attend to every key.
@@ -145,11 +128,9 @@ def attend_sparsely(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, pattern: Tens
     """`attend_by_blocks` in little memory. Its copies are 8 times the input, so the backward pass makes them again."""
     B, H, T, _ = q.shape
     keys = pattern.shape[2] * T // (pattern.shape[1] + 2)  # that an inner query sees
-    heads = max(1, CHUNK // (B * T * keys)) if q.device.type == "cpu" else H
-    chunks = zip(q.split(heads, 1), k.split(heads, 1), v.split(heads, 1), pattern.split(heads), strict=True)
-    saving = functools.partial(checkpoint, attend_by_blocks, use_reentrant=False)
-    run: Any = saving if torch.is_grad_enabled() else attend_by_blocks
-    return torch.cat([run(*qkv, bias, part) for *qkv, part in chunks], 1)
+    heads = max(1, CHUNK // (B * T * keys)) if q.is_cpu else H
+    chunks = zip(*(x.contiguous().split(heads, 1) for x in (q, k, v)), pattern.split(heads), strict=True)
+    return torch.cat([checkpoint(attend_by_blocks, *qkv, bias, part, use_reentrant=False) for *qkv, part in chunks], 1)
 
 
 # The encoder -----------------------------------------------------------------------------------
@@ -161,11 +142,11 @@ class Layer(nn.Module):
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
         self.heads, self.gelu = config.heads, config.gelu
-        self.qkv = nn.Linear(config.width, 3 * config.width)  # one product is faster than three
-        self.out = nn.Linear(config.width, config.width)
+        self.qkv = Linear(config.width, 3 * config.width)  # one product is faster than three
+        self.out = Linear(config.width, config.width)
         self.attention_norm = nn.LayerNorm(config.width, config.eps)
-        self.up = nn.Linear(config.width, config.hidden)
-        self.down = nn.Linear(config.hidden, config.width)
+        self.up = Linear(config.width, config.hidden)
+        self.down = Linear(config.hidden, config.width)
         self.output_norm = nn.LayerNorm(config.width, config.eps)
 
     def attention(self, x: Tensor, bias: Tensor, pattern: Tensor | None, p: float, first_only: bool) -> Tensor:
@@ -231,72 +212,3 @@ class Encoder(nn.Module):
             pattern = send(self.pattern(self.config, i, blocks), x.device) if blocks else None
             x = layer(x, bias[:, None, None, :], pattern, p, first_only and layer is self.layers[-1])
         return x
-
-
-# Public checkpoints ----------------------------------------------------------------------------
-
-RENAME = [  # applied in order, from a checkpoint's name to ours
-    (r"^(bert|roberta)\.", ""),
-    (r"\.gamma$", ".weight"),
-    (r"\.beta$", ".bias"),
-    (r"^embeddings\.word_embeddings", "tokens"),
-    (r"^embeddings\.position_embeddings", "positions"),
-    (r"^embeddings\.token_type_embeddings", "types"),
-    (r"^embeddings\.LayerNorm", "norm"),
-    (r"^encoder\.layer", "layers"),
-    (r"attention\.self\.", ""),  # query, key and value, which are then joined as qkv
-    (r"attention\.output\.dense", "out"),
-    (r"attention\.output\.LayerNorm", "attention_norm"),
-    (r"intermediate\.dense", "up"),
-    (r"output\.dense", "down"),
-    (r"output\.LayerNorm", "output_norm"),
-]
-UNUSED = r"(pooler|cls|lm_head|classifier|qa_outputs)\.|embeddings\.(position|token_type)_ids$"  # heads, counters
-FIRST_POSITION = {"bert": 0, "big_bird": 0, "roberta": 2}  # RoBERTa's rows 0 and 1 are no token's position
-GELUS: dict[str, Literal["none", "tanh"]] = {"gelu": "none", "gelu_new": "tanh", "gelu_pytorch_tanh": "tanh"}
-
-
-def translate_config(name: str, hf: dict[str, Any]) -> EncoderConfig:
-    """Read a config.json. One may leave out whatever equals its family's base model."""
-    family = hf.get("model_type", "unknown")
-    if family not in FIRST_POSITION:
-        raise UserError(f"{name}: model_type is {family!r}; the encoder loads {', '.join(FIRST_POSITION)}")
-    big_bird = family == "big_bird"
-    activation = hf.get("hidden_act", "gelu_new" if big_bird else "gelu")
-    supported = {"position_embedding_type": "absolute", "rescale_embeddings": False, "is_decoder": False}
-    if activation not in GELUS:
-        supported["hidden_act"] = "gelu"
-    for key, value in supported.items():
-        if hf.get(key, value) != value:
-            raise UserError(f"{name}: {key} is {hf[key]!r}; the encoder implements only {value!r}")
-    return EncoderConfig(
-        family=family,
-        vocab=hf.get("vocab_size", {"bert": 30522, "roberta": 50265, "big_bird": 50358}[family]),
-        width=hf.get("hidden_size", 768),
-        layers=hf.get("num_hidden_layers", 12),
-        heads=hf.get("num_attention_heads", 12),
-        hidden=hf.get("intermediate_size", 3072),
-        positions=hf.get("max_position_embeddings", 4096 if big_bird else 512) - FIRST_POSITION[family],
-        types=hf.get("type_vocab_size", 2),
-        eps=hf.get("layer_norm_eps", 1e-12),
-        gelu=GELUS[activation],
-        sparse=big_bird and hf.get("attention_type", "block_sparse") == "block_sparse",
-        block=hf.get("block_size", 64),
-        random_blocks=hf.get("num_random_blocks", 3),
-    )
-
-
-def load_encoder(name: str, max_length: int = 0) -> Encoder:
-    """Load a checkpoint by hub name or folder.
-
-    For a `max_length` past its position table, it is warm-started as BigBird was from RoBERTa:
-    the table is repeated, and long inputs get sparse attention.
-    """
-    config = translate_config(name, hub.read_config(name))
-    encoder = Encoder(config)
-    hub.load_weights(name, encoder, RENAME, UNUSED, FIRST_POSITION[config.family])
-    if max_length > config.positions:
-        repeated = encoder.positions.weight.detach()[torch.arange(max_length) % config.positions]
-        encoder.positions = nn.Embedding.from_pretrained(repeated, freeze=False)
-        encoder.config = replace(config, positions=max_length, sparse=True)
-    return encoder.eval()

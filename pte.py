@@ -14,14 +14,16 @@ Shapes: B examples, C classes, L output tokens.
 import copy
 from collections.abc import Sequence
 from itertools import count
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from batches import Batch, Row, Schema, collate, encode, send, within_budget
+from batches import Batch, Row, Schema, collate, encode, within_budget
 from formats import NO_LABEL, Example
-from refer import Method, delete, mean
+from hardware import send
+from method import Method, mean
+from refer import delete
 from settings import Settings, autocast
 from t5 import END, T5, Memory
 from tokenizer import FIRST, SECOND, Layout, Tokenizer
@@ -86,12 +88,10 @@ class Sentence(NamedTuple):
 
 
 class PtE(Method):
-    defaults: ClassVar[dict[str, Any]] = {"encoder": "google-t5/t5-small", "lr": 3e-4, "epochs": 2, "layer_decay": 1.0}
-    defaults |= {"dropout": 0.0}
-    fixed: ClassVar[dict[str, Any]] = {"faithfulness": 0.0, "plausibility": 0.0, "estimator": "none", "highlights": 1.0}
-    fixed |= {"compile": False}
+    defaults = {"encoder": "google-t5/t5-small", "lr": 3e-4, "epochs": 2, "layer_decay": 1.0, "dropout": 0.0}
+    fixed = {"faithfulness": 0.0, "plausibility": 0.0, "estimator": "none", "highlights": 1.0, "compile": False}
+    stages = {"reader": 0.2, "writer": 1}
     writes = True
-    stages: ClassVar[dict[str, float]] = {"reader": 0.2, "writer": 1}
 
     def __init__(self, t5: T5, schema: Schema, settings: Settings) -> None:
         super().__init__(t5, schema, settings)
@@ -108,7 +108,7 @@ class PtE(Method):
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         # Of several people's explanations, a step takes each row's shortest, or middle, or longest: less padding.
-        draw = float(torch.rand(())) * self.training
+        draw = float(torch.rand(())) if self.training else 0.0
         said = [sorted(row.example.explanations or [""], key=len) for row in batch.rows]
         texts = [versions[int(draw * len(versions))] for versions in said]
         if self.stage == "reader":
@@ -140,7 +140,7 @@ class PtE(Method):
 
     def understand(self, batch: Batch, texts: Sequence[str]) -> Tensor:
         """The reader's logits (B, C). In multiple choice it is told the choices, but never the question."""
-        choices = (row.example.choices * (len(row.example.choices) > 1) for row in batch.rows)
+        choices = (row.example.choices if self.schema.shape.choices > 1 else () for row in batch.rows)
         examples = (Example((text,), choices=options) for text, options in zip(texts, choices, strict=True))
         return self.reader(collate([encode(e, self.schema.tokenizer, 256) for e in examples], self.settings.device))
 

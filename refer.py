@@ -5,7 +5,7 @@
              plausible: does s agree with people?     faithful: is r enough, and is it needed?
 
 The task model's verdict on r reaches the extractor through a gate on each word (model.py) and
-AIMLE's gradient for top-k (aimle.py). Start reading at `REFER.loss`.
+AIMLE's gradient for top-k (aimle.py). docs/method.md follows one example through it.
 
 Ghasemi Madani and Minervini, "REFER: An End-to-end Rationale Extraction Framework for Explanation
 Regularization", 2023. Equation numbers are those of the first author's thesis.
@@ -16,7 +16,6 @@ S sequences (B, or in multiple choice B * C).
 
 import copy
 from dataclasses import replace
-from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -24,19 +23,62 @@ from torch import Tensor, nn
 
 from aimle import ESTIMATORS
 from batches import Batch, Schema
+from method import Method, mean
 from model import Encoder
 from settings import Settings
 
-SUFF_MARGIN = 0.1  # m_s
-COMP_MARGIN = 1.0  # m_c
+SUFF_MARGIN = 0.1  # m_s: how much lower the loss should be on r than on x
+COMP_MARGIN = 1.0  # m_c: how much higher on x \ r
 
 
-class Head(nn.Linear):
-    """A linear layer that stays out of bfloat16, whose three digits would tie many scores."""
+class REFER(Method):
+    rest_trains_task = False  # it does in the paper: see `task_on_rest`
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        with torch.autocast(hidden.device.type, enabled=False):
-            return super().forward(hidden.to(self.weight.dtype))
+    def __init__(self, encoder: Encoder, schema: Schema, settings: Settings) -> None:
+        super().__init__(encoder, schema, settings)
+        self.task = TaskModel(encoder, schema)
+        self.extractor = Extractor(copy.deepcopy(encoder))
+        self.aimle = ESTIMATORS[settings.estimator](noise=settings.noise, target=settings.target)
+
+    def scores(self, batch: Batch) -> Tensor:
+        return self.extractor(batch)
+
+    def loss(self, batch: Batch) -> dict[str, Tensor]:
+        a_f, a_p, ks = self.settings.faithfulness, self.settings.plausibility, self.settings.k
+        on_whole = self.ce(self.task(batch), batch)  # (B,): the cross-entropy against the gold label
+        task = mean(on_whole, batch)  # eq. 5.1
+        scores = self.extractor(batch)  # (B, W)
+        suff = comp = plaus = torch.zeros_like(task)
+        if a_f:
+            for k in ks:
+                r = self.aimle(scores, batch.words, k)  # (B, W): 1 on the top k% of the words, else 0
+                # A deleted word has no gradient, but each word stays in one of these two passes.
+                on_r = self.ce(self.task(batch, r), batch)
+                on_rest = self.ce(self.task_on_rest(batch, 1 - r), batch)
+                suff = suff + mean(F.relu(on_r - on_whole + SUFF_MARGIN), batch) / len(ks)  # eq. 5.2, 5.3
+                comp = comp + mean(F.relu(on_whole - on_rest + COMP_MARGIN), batch) / len(ks)  # eq. 5.4, 5.5
+        if a_p:
+            plaus = plausibility_loss(scores, batch, self.settings.balance)  # eq. 5.6
+        loss = task + a_f * (suff + comp) + a_p * plaus
+        return {"loss": loss, "task": task, "suff": suff, "comp": comp, "plaus": plaus}
+
+    def task_on_rest(self, batch: Batch, keep: Tensor) -> Tensor:
+        """The task model's logits, with a gradient for `keep` but none for its weights, unless `rest_trains_task`.
+
+        Here we depart from the paper. Comprehensiveness pays for a wrong answer on x \\ r. Trained on
+        that, the task model can learn to spot a cut input and fail on purpose, whichever words are gone.
+        """
+        weights = {name: w if self.rest_trains_task else w.detach() for name, w in self.task.named_parameters()}
+        return torch.func.functional_call(self.task, weights, (batch, keep))
+
+
+def plausibility_loss(scores: Tensor, batch: Batch, balance: float) -> Tensor:
+    """Binary cross-entropy against the human highlight. Eq. 5.6 has only its first term, which selects everything."""
+    rated = batch.words & batch.gold.any(1, keepdim=True)  # (B, W); rows with no highlight add nothing
+    others = batch.rated_words - batch.gold_words
+    weight = (max(1, others) / max(1, batch.gold_words)) ** balance  # at balance 1, both kinds of word weigh the same
+    bce = torch.where(batch.gold, -weight * F.logsigmoid(scores), -F.logsigmoid(-scores))
+    return (bce * rated).sum() / max(1, batch.rated_words)
 
 
 class Extractor(nn.Module):
@@ -53,7 +95,7 @@ class Extractor(nn.Module):
 class TaskModel(nn.Module):
     def __init__(self, encoder: Encoder, schema: Schema) -> None:
         super().__init__()
-        outputs = 1 if schema.shape[1] > 1 else len(schema.labels)  # with choices, each is rated on its own
+        outputs = 1 if schema.shape.choices > 1 else len(schema.labels)  # each choice is rated on its own
         self.encoder, self.head = encoder, Head(encoder.config.width, outputs)
 
     def forward(self, batch: Batch, keep: Tensor | None = None) -> Tensor:
@@ -63,7 +105,7 @@ class TaskModel(nn.Module):
         return self.head(hidden).view(len(batch.rows), -1)
 
     def embed(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """The tokens' vectors, which `forward` takes in place of ids, and the padding token's."""
+        """For baselines.py's gradients: the tokens' vectors, which `forward` takes in place of ids, and padding's."""
         pad = 1 if self.encoder.config.family == "roberta" else 0
         return self.encoder.tokens(ids), self.encoder.tokens.weight[pad]
 
@@ -82,85 +124,9 @@ def delete(batch: Batch, keep: Tensor) -> Batch:
     return replace(batch, ids=ids, types=types, word=word.where(mask, -1), mask=mask, gate=gate)
 
 
-def plausibility_loss(scores: Tensor, batch: Batch, balance: float) -> Tensor:
-    """Eq. 5.6, with the term for unhighlighted words too: without it, selecting everything is best."""
-    rated = batch.words & batch.gold.any(1, keepdim=True)  # (B, W); rows with no highlight add nothing
-    weight = (max(1, batch.rated_words - batch.gold_words) / max(1, batch.gold_words)) ** balance
-    bce = torch.where(batch.gold, -weight * F.logsigmoid(scores), -F.logsigmoid(-scores))
-    return (bce * rated).sum() / max(1, batch.rated_words)
+class Head(nn.Linear):
+    """A linear layer that stays out of bfloat16, whose three digits would tie many scores."""
 
-
-def mean(losses: Tensor, batch: Batch) -> Tensor:
-    return losses.sum() / batch.examples  # of the whole step, so that the losses of its parts add up
-
-
-class Method(nn.Module):
-    """What the training loop and the metrics ask of REFER, and of every baseline."""
-
-    defaults: ClassVar[dict[str, Any]] = {}  # settings, where they are not the preset's
-    fixed: ClassVar[dict[str, Any]] = {}  # settings that it has no use for, or that define it
-    stages: ClassVar[dict[str, float]] = {"": 1}  # the parts that train in turn, and each one's share of the steps
-    reads_rationale: ClassVar[bool] = False  # whether it predicts from the top k% alone
-    writes: ClassVar[bool] = False  # whether it explains in words, with a T5
-    task: Any  # (batch, keep) to logits, as TaskModel
-
-    def __init__(self, network: Any, schema: Schema, settings: Settings) -> None:
-        super().__init__()
-        self.config, self.schema, self.settings = network.config, schema, settings
-        self.stage = ""  # the part that is being trained
-        network.dropout = settings.dropout
-
-    def loss(self, batch: Batch) -> dict[str, Tensor]:
-        """The whole objective, under "loss", and its terms."""
-        raise NotImplementedError
-
-    def scores(self, batch: Batch) -> Tensor:
-        """How much each word matters, (B, W)."""
-        raise NotImplementedError
-
-    def forward(self, batch: Batch) -> dict[str, Tensor]:
-        return self.loss(batch)  # DistributedDataParallel calls this
-
-    def ce(self, logits: Tensor, batch: Batch) -> Tensor:  # (B, C) to (B,)
-        return F.cross_entropy(logits, batch.labels, reduction="none", label_smoothing=self.settings.smoothing)
-
-
-class REFER(Method):
-    rest_trains_task = False  # it does in the paper: see `task_on_rest`
-
-    def __init__(self, encoder: Encoder, schema: Schema, settings: Settings) -> None:
-        super().__init__(encoder, schema, settings)
-        self.task = TaskModel(encoder, schema)
-        self.extractor = Extractor(copy.deepcopy(encoder))
-        self.aimle = ESTIMATORS[settings.estimator](noise=settings.noise, target=settings.target)
-
-    def scores(self, batch: Batch) -> Tensor:
-        return self.extractor(batch)
-
-    def loss(self, batch: Batch) -> dict[str, Tensor]:
-        a_f, a_p, ks = self.settings.faithfulness, self.settings.plausibility, self.settings.k
-        whole = self.ce(self.task(batch), batch)  # (B,)
-        scores = self.extractor(batch)  # (B, W)
-        task = mean(whole, batch)  # eq. 5.1
-        suff = comp = plaus = torch.zeros_like(task)
-        if a_f:
-            for k in ks:
-                r = self.aimle(scores, batch.words, k)  # (B, W) of 0 and 1
-                # Each word gets its gradient from the pass that keeps it.
-                rationale = self.ce(self.task(batch, r), batch)
-                rest = self.ce(self.task_on_rest(batch, 1 - r), batch)
-                suff = suff + mean(F.relu(rationale - whole + SUFF_MARGIN), batch) / len(ks)  # eq. 5.2, 5.3
-                comp = comp + mean(F.relu(whole - rest + COMP_MARGIN), batch) / len(ks)  # eq. 5.4, 5.5
-        if a_p:
-            plaus = plausibility_loss(scores, batch, self.settings.balance)
-        loss = task + a_f * (suff + comp) + a_p * plaus
-        return {"loss": loss, "task": task, "suff": suff, "comp": comp, "plaus": plaus}
-
-    def task_on_rest(self, batch: Batch, keep: Tensor) -> Tensor:
-        """The task model's logits, with a gradient for `keep` but none for its weights, unless `rest_trains_task`.
-
-        Here we depart from the paper. Comprehensiveness pays for a wrong answer on x \\ r. Trained on
-        that, the task model can learn to spot a cut input and fail on purpose, whichever words are gone.
-        """
-        weights = {name: w if self.rest_trains_task else w.detach() for name, w in self.task.named_parameters()}
-        return torch.func.functional_call(self.task, weights, (batch, keep))
+    def forward(self, hidden: Tensor) -> Tensor:
+        with torch.autocast(hidden.device.type, enabled=False):
+            return super().forward(hidden.to(self.weight.dtype))

@@ -17,12 +17,13 @@ from baselines import METHODS
 from batches import Row, Schema, encode
 from data import DATASETS, users_path
 from files import UserError, atomic, notice, reading, write_json, write_text
-from formats import Example, in_words
-from model import Encoder, EncoderConfig, load_encoder
+from formats import Example, Shape
+from hub import load_encoder, load_t5
+from method import Method
+from model import Encoder, EncoderConfig
 from pte import Prompter
-from refer import Method
 from settings import Settings, flag_name, resolve
-from t5 import T5, T5Config, load_t5
+from t5 import T5, T5Config
 from tokenizer import Tokenizer, load_tokenizer, read_tokenizer
 
 FORMAT = 2  # a change to what a folder holds needs a new number, and a migration in `describe`
@@ -44,7 +45,7 @@ class Run:
         """Tokenize examples of the kind that the run reads, and say how many were too long."""
         shape, limit = self.model.schema.shape, self.model.settings.max_length or self.model.config.positions
         if other := next((example.shape for example in examples if example.shape != shape), None):
-            raise UserError(f"{source}: has {in_words(other)}, but the run reads {in_words(shape)}")
+            raise UserError(f"{source}: has {other}, but the run reads {shape}")
         rows = [encode(example, self.tokenizer, limit) for example in examples]
         if truncated := sum(row.truncated for row in rows):
             notice(f"{source}: {truncated:,} of {len(rows):,} truncated to {limit} tokens")
@@ -61,12 +62,12 @@ def new(settings: Settings, labels: tuple[str, ...], texts: int = 2, choices: in
     """An untrained run, from public weights."""
     name, writes = settings.encoder, METHODS[settings.method].writes
     if texts + bool(choices) > 2:
-        raise UserError(f"{settings.dataset}: has {in_words((texts, choices))}; a run reads two things at most")
+        raise UserError(f"{settings.dataset}: has {Shape(texts, choices)}; a run reads two things at most")
     network, tokenizer = load_t5(name) if writes else load_encoder(name, settings.max_length or 0), load_tokenizer(name)
     if tokenizer.backend.get_vocab_size() > network.config.vocab:
         raise UserError(f"{name}: the tokenizer has more pieces than the weights have rows")
     torch.manual_seed(settings.seed)
-    return assemble(network, Schema(tokenizer, labels, (texts, choices)), settings)
+    return assemble(network, Schema(tokenizer, labels, Shape(texts, choices)), settings)
 
 
 def configure(**given: Any) -> Settings:
@@ -158,7 +159,7 @@ def rebuild(folder: Path, settings: Settings) -> Run:
     """The run's network, still without its weights."""
     saved, tokenizer = describe(folder)[1], read_tokenizer(folder / TOKENIZER, RESTORE)
     with reading(folder / SETTINGS, RESTORE):
-        config, schema = saved["encoder"], Schema(tokenizer, tuple(saved["labels"]), tuple(saved["shape"]))
+        config, schema = saved["encoder"], Schema(tokenizer, tuple(saved["labels"]), Shape(*saved["shape"]))
         network = T5(T5Config(**config)) if config["family"] == "t5" else Encoder(EncoderConfig(**config))
     return assemble(network, schema, settings)
 
@@ -166,8 +167,8 @@ def rebuild(folder: Path, settings: Settings) -> Run:
 def load(folder: str | Path, device: str = "auto", dtype: str = "auto", k: Sequence[int] | None = None) -> Run:
     """A run with its best weights, ready to predict at its own k or these. It needs nothing from outside its folder."""
     folder, here = Path(folder).expanduser(), resolve(device=device, dtype=dtype)
-    saved = replace(describe(folder)[0], device=here.device, dtype=here.dtype, compile=False)
-    run = rebuild(folder, replace(saved, k=tuple(k or saved.k)))
+    saved = describe(folder)[0]
+    run = rebuild(folder, replace(saved, device=here.device, dtype=here.dtype, compile=False, k=tuple(k or saved.k)))
     if not (folder / METRICS).exists():
         notice(f"{folder} has not finished; train.py --out {folder} --resume goes on with it")
     load_weights(folder / WEIGHTS, run.model)

@@ -7,7 +7,10 @@ python score.py runs/esnli-small --audit --eval-size 2000
 """
 
 import json
+import sys
+import zlib
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import audit
@@ -16,7 +19,29 @@ import data
 import report
 import runs
 import scoring
+import train
 from files import UserError, command, notice, write_json, write_text
+
+SHARED = ("dataset", "preset", "encoder", "train_size", "max_length", "max_steps", "epochs", "batch_size", "lr")
+
+
+def find_judge(run: runs.Run, run_folder: Path, data_dir: str | None) -> runs.Run:
+    """Load the audit's judge, after training it if it is not there. Runs with the same `SHARED` share one."""
+    ours = run.model.settings
+    given = {name: getattr(ours, name) for name in SHARED}
+    if run.model.writes:
+        given = {name: given[name] for name in ("dataset", "preset", "train_size", "max_steps")}
+    given["seed"] = ours.seed if Path(ours.dataset).is_absolute() else 0  # it splits a user's file
+    folder = run_folder.resolve().parent / f"judge-{zlib.crc32(json.dumps(given).encode()):08x}"
+    if not (folder / runs.METRICS).exists():
+        notice(f"training the judge, once, in {folder}")
+        here = {"method": "judge", "device": ours.device, "dtype": ours.dtype, "data_dir": data_dir}
+        with redirect_stdout(sys.stderr):
+            train.train(runs.settings_for(folder, True, given | here | {"eval_size": 1000}), folder, resume=True)
+    judge = runs.load(folder, ours.device, ours.dtype)
+    if judge.labels != run.labels:
+        raise UserError(f"{folder}: the judge has the labels {', '.join(judge.labels)}, not {', '.join(run.labels)}")
+    return judge
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -46,7 +71,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 raise UserError(f"{name}: --explainer gold needs rows with *marked* words")
             notice(f"{name}: using the {len(examples):,} rows that have a highlight")
         rows = run.encode(data.sample(examples, args.eval_size, 0), name)
-        judge = audit.find_judge(run, args.run, data_dir) if args.audit else None
+        judge = find_judge(run, args.run, data_dir) if args.audit else None
 
         predictions = scoring.test(run.model, rows, explainers)
         figures = scoring.score(run.model, predictions)

@@ -6,25 +6,27 @@ Shapes: N examples, C classes, W words of one example.
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from numpy import ndarray
-from torch import Tensor, nn
+from torch import nn
 from tqdm import tqdm
 
 import metrics
 import ranks
 from aimle import top_k_percent
-from baselines import EXPLAINERS, IG_STEPS, Explainer, completeness_gap, integrated_gradients
+from baselines import CONTROLS, EXPLAINERS, IG_STEPS, Explainer, completeness_gap, integrated_gradients
 from batches import Batch, Row, collate, within_budget
 from files import UserError
 from formats import NON_ENTAILMENT
+from hardware import release_memory
+from method import Method
 from pte import PtE, Sentence
-from refer import Method, delete
-from settings import autocast, release_memory
+from refer import delete
+from settings import autocast
 
 OWN = "own"  # the ranking that a method makes itself
 Explainers = dict[str, Explainer]
@@ -35,9 +37,9 @@ class Ranking:
     """A score for each of an example's words, and what the model makes of the top k%."""
 
     scores: ndarray  # (W,)
-    selected: dict[int, ndarray] = field(default_factory=dict)  # by k: (W,) bool
-    cut: dict[int, ndarray] = field(default_factory=dict)  # by k: (3, C) probabilities on x, on r, and on x \ r
-    gap: list[float] | None = None  # of integrated gradients: see `completeness_gap`
+    selected: dict[int, ndarray]  # by k: (W,) bool
+    cut: dict[int, ndarray]  # by k: (3, C) probabilities on x, on r, and on x \ r
+    gap: list[float] | None  # of integrated gradients: see `completeness_gap`
 
 
 @dataclass
@@ -62,37 +64,35 @@ def pick_explainers(model: Method, name: str | None = None, steps: int = IG_STEP
 
 
 def predict_batch(model: Method, batch: Batch, explainers: Explainers, cuts: Sequence[int]) -> list[Prediction]:
-    seen, known = batch, {}
+    seen = batch
     if model.reads_rationale:  # then that is all of x that there is to classify, or to explain after the fact
-        known[OWN] = model.scores(batch)
-        seen = delete(batch, top_k_percent(known[OWN], batch.words, max(model.settings.k)))
+        own = model.scores(batch)
+        seen = delete(batch, top_k_percent(own, batch.words, max(model.settings.k)))
     logits, sentences = model.answer(batch) if isinstance(model, PtE) else (model.task(seen), [None] * len(batch.rows))
-    whole, lengths = logits.softmax(-1).cpu().double().numpy(), [len(row.gold) for row in batch.rows]
+    whole = logits.softmax(-1).cpu().double().numpy()
     predictions = [Prediction(row, p, {}, said) for row, p, said in zip(batch.rows, whole, sentences, strict=True)]
 
-    def cut(r: Tensor, name: str) -> ndarray:  # (B, 3, C)
-        if name == OWN and model.reads_rationale:  # at this k it would read r and no more: without r, nothing
-            three = [model.task(batch, r)] * 2 + [model.task(batch, 0 * r)]
-        else:  # a control stands in for the model's own selection, and an explainer picks within it
-            three = [logits, *(model.task(batch if name in ("random", "gold") else seen, keep) for keep in (r, 1 - r))]
-        return torch.stack(three, 1).softmax(-1).cpu().double().numpy()
-
     for name, explainer in explainers.items():
-        scores = known[name] if name in known else explainer(model, seen)
-        rankings = [Ranking(values[:n]) for values, n in zip(scores.cpu().numpy(), lengths, strict=True)]
-        for i, gap in enumerate(torch.stack(completeness_gap(model, seen, scores), 1).tolist() if name == "ig" else []):
-            rankings[i].gap = gap
-        previous = None
+        selects = name == OWN and model.reads_rationale
+        scores = own if selects else explainer(model, seen)
+        gaps = torch.stack(completeness_gap(model, seen, scores), 1).tolist() if name == "ig" else None
+        selected, cut, previous = {}, {}, None
         for k in sorted({*cuts, *model.settings.k}):
             r = top_k_percent(scores, batch.words, k)
-            if k in cuts and (previous is None or not r.equal(previous)):  # in a short text, 1% and 5% are one word
-                on_cuts, previous = cut(r, name), r
-            for i, mask in enumerate(r.bool().cpu().numpy()):
-                rankings[i].selected[k] = mask[: lengths[i]]
-                if k in cuts:
-                    rankings[i].cut[k] = on_cuts[i]
-        for prediction, ranking in zip(predictions, rankings, strict=True):
-            prediction.rankings[name] = ranking
+            selected[k] = r.bool().cpu().numpy()
+            if k not in cuts:
+                continue
+            if previous is None or not r.equal(previous):  # in a short text, 1% and 5% are the same one word
+                if selects:  # at this k it would read r and no more: without r, nothing
+                    three = [model.task(batch, r)] * 2 + [model.task(batch, 0 * r)]
+                else:  # a control stands in for the model's own selection, and an explainer picks within it
+                    source = batch if name in CONTROLS else seen
+                    three = [logits, model.task(source, r), model.task(source, 1 - r)]
+            cut[k], previous = torch.stack(three, 1).softmax(-1).cpu().double().numpy(), r  # (B, 3, C)
+        for i, (prediction, values) in enumerate(zip(predictions, scores.cpu().numpy(), strict=True)):
+            n = len(prediction.row.gold)  # the rest is padding
+            by_k = {k: x[i, :n] for k, x in selected.items()}, {k: x[i] for k, x in cut.items()}
+            prediction.rankings[name] = Ranking(values[:n], *by_k, gaps[i] if gaps else None)
     return predictions
 
 
@@ -103,7 +103,7 @@ def predict(
     """Classify and explain each row, and classify it again cut at each k in `cuts`. `done` is told of the progress."""
     settings, predictions = model.eval().settings, []
     order = np.argsort([row.size for row in rows], kind="stable")[ranks.RANK :: ranks.WORLD].tolist()
-    bar = tqdm(None, "evaluating", len(order), leave=False, disable=bool(done) or not ranks.MAIN or None)
+    bar = tqdm(None, "evaluating", len(order), leave=False, disable=None if ranks.MAIN and not done else True)
     with autocast(settings), bar, torch.compiler.set_stance("force_eager") if settings.compile else nullcontext():
         for n, part in enumerate(within_budget([rows[i] for i in order], settings.batch_tokens), 1):
             predictions += predict_batch(model, collate(part, settings.device), explainers, cuts)
@@ -150,10 +150,11 @@ def score(model: Method, predictions: Sequence[Prediction]) -> dict[str, Any]:
 
 
 def score_explanations(predictions: Sequence[Prediction], ks: Sequence[int]) -> dict[str, Any]:
-    figures = score_sentences(predictions) if predictions[0].sentence else {}
-    rows, names = [p.row for p in predictions], list(predictions[0].rankings)
-    by_name = {name: score_ranking(rows, [p.rankings[name] for p in predictions], ks) for name in names}
-    return figures | (by_name[names[0]] if names else {}) | {name: by_name[name] for name in names if name == "random"}
+    figures: dict[str, Any] = score_sentences(predictions) if predictions[0].sentence else {}
+    for i, name in enumerate(predictions[0].rankings):
+        found = score_ranking([p.row for p in predictions], [p.rankings[name] for p in predictions], ks)
+        figures |= (found if i == 0 else {}) | ({name: found} if name == "random" else {})
+    return figures
 
 
 def score_ranking(rows: Sequence[Row], rankings: Sequence[Ranking], run_ks: Sequence[int]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""T5, an encoder and a decoder of text, with the public weights of t5-small, flan-T5 and their kin.
+"""T5, an encoder and a decoder of text, for the public weights of t5-small and flan-T5, which hub.py loads.
 
 Beside BERT (model.py): the norm comes before each part and only rescales, nothing has a bias, and
 there are no position vectors. Each head adds to its logits a learnt number for how far off the key is.
@@ -17,28 +17,26 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-import hub
-from batches import send
-from files import UserError
-from model import attend, dropout
+from hardware import Linear, dropout, linear, send
+from model import attend
 
 START, END = 0, 1  # START is also the padding
 
 
 @dataclass(frozen=True)
 class T5Config:
-    vocab: int = 32128
-    width: int = 512
-    layers: int = 6
-    decoder_layers: int = 6
-    heads: int = 8
-    head_width: int = 64  # in flan-t5-small, heads * head_width is not the width
-    hidden: int = 2048
-    buckets: int = 32
-    max_distance: int = 128
-    eps: float = 1e-6
-    gated: bool = False  # GELU(x W0) * x W1 in the feed-forward, or ReLU(x W)
-    tied: bool = True  # whether the token table is also the output layer
+    vocab: int
+    width: int
+    layers: int
+    decoder_layers: int
+    heads: int
+    head_width: int  # in flan-t5-small, heads * head_width is not the width
+    hidden: int
+    buckets: int
+    max_distance: int
+    eps: float
+    gated: bool  # GELU(x W0) * x W1 in the feed-forward, or ReLU(x W)
+    tied: bool  # whether the token table is also the output layer
     positions: int = 512  # the longest input that it was pre-trained on
     family: str = "t5"
 
@@ -57,9 +55,9 @@ class Attention(nn.Module):
         super().__init__()
         self.heads, inner = config.heads, config.heads * config.head_width
         self.norm = nn.RMSNorm(config.width, config.eps)
-        self.q = nn.Linear(config.width, inner, bias=False)
-        self.kv = nn.Linear(config.width, 2 * inner, bias=False)
-        self.o = nn.Linear(inner, config.width, bias=False)
+        self.q = Linear(config.width, inner, bias=False)
+        self.kv = Linear(config.width, 2 * inner, bias=False)
+        self.o = Linear(inner, config.width, bias=False)
 
     def keys(self, x: Tensor) -> Tensor:
         """(B, T, D) to keys and values, (2, B, H, T, d)."""
@@ -77,12 +75,12 @@ class FeedForward(nn.Module):
     def __init__(self, config: T5Config) -> None:
         super().__init__()
         self.gated, self.norm = config.gated, nn.RMSNorm(config.width, config.eps)
-        self.wi = nn.Linear(config.width, config.hidden * (1 + config.gated), bias=False)
-        self.wo = nn.Linear(config.hidden, config.width, bias=False)
+        self.wi = Linear(config.width, 2 * config.hidden if config.gated else config.hidden, bias=False)
+        self.wo = Linear(config.hidden, config.width, bias=False)
 
     def forward(self, x: Tensor, p: float) -> Tensor:
         x = self.wi(self.norm(x))
-        x = F.gelu(x.chunk(2, -1)[0], approximate="tanh") * x.chunk(2, -1)[1] if self.gated else F.relu(x)
+        x = F.gelu(x.chunk(2, -1)[0], approximate="tanh") * x.chunk(2, -1)[1] if self.gated else x.relu_()
         return dropout(self.wo(dropout(x, p)), p)
 
 
@@ -134,23 +132,23 @@ class T5(nn.Module):
         self.tokens = nn.Embedding(config.vocab, config.width)
         self.encoder, self.decoder = Stack(config, decoder=False), Stack(config, decoder=True)
         if not config.tied:
-            self.head = nn.Linear(config.width, config.vocab, bias=False)
+            self.head = Linear(config.width, config.vocab, bias=False)
 
     def encode(self, ids: Tensor, mask: Tensor) -> Memory:
         """ids: (B, T), or their vectors (B, T, D). mask: (B, T), False on padding."""
         padding = torch.where(mask, 0.0, -torch.inf)[:, None, None, :]
         x, bias = ids if ids.is_floating_point() else self.tokens(ids), self.encoder.position_bias(0, mask.shape[1])
-        hidden = self.encoder(x, bias + padding, self.dropout * self.training, None, [])
+        hidden = self.encoder(x, bias + padding, self.dropout if self.training else 0, None, [])
         return Memory([block.cross.keys(hidden) for block in self.decoder.blocks], padding)
 
     def decode(self, ids: Tensor, memory: Memory, cache: list[Tensor]) -> Tensor:
         """The output so far, (B, L), less what `cache` holds, to hidden states (B, L, D). B may be a multiple."""
         start = cache[0].shape[3] if cache else 0
         bias = self.decoder.position_bias(start, start + ids.shape[1])
-        return self.decoder(self.tokens(ids), bias, self.dropout * self.training, memory, cache)
+        return self.decoder(self.tokens(ids), bias, self.dropout if self.training else 0, memory, cache)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return F.linear(hidden * self.config.width**-0.5, self.tokens.weight) if self.config.tied else self.head(hidden)
+        return linear(hidden * self.config.width**-0.5, self.tokens.weight) if self.config.tied else self.head(hidden)
 
     def log_likelihood(self, memory: Memory, prefixes: list[list[int]], outputs: list[list[int]]) -> Tensor:
         """log p(output | input, prefix) for each row, (B,)."""
@@ -169,7 +167,8 @@ class T5(nn.Module):
         if memory.bias.is_cpu:  # or `attend` would convert it at every step
             memory = Memory([kv.contiguous().float() for kv in memory.kv], memory.bias)
         outputs = [[START, *prefix] for prefix in prefixes]
-        rows, cache, step = list(range(len(outputs))), list[Tensor](), 0  # `rows` are those still in the tensors
+        rows, cache = list(range(len(outputs))), list[Tensor]()  # `rows` are those still in the tensors
+        start, stop = 0, min(map(len, outputs))  # the tokens to feed: first all that every row has, then one at a time
 
         def finished(row: int) -> bool:
             return outputs[row][-1] == END or len(outputs[row]) > len(prefixes[row]) + limit
@@ -178,44 +177,11 @@ class T5(nn.Module):
             if len(live) <= 0.8 * len(rows):  # dropping rows copies the whole cache, so we wait until it pays
                 rows, cache = [rows[i] for i in live], [kv[:, live] for kv in cache]
                 memory = Memory([kv[:, live] for kv in memory.kv], memory.bias[live])
-            fed = [[START if finished(row) else outputs[row][step]] for row in rows]
-            hidden = self.decode(torch.tensor(fed, device=memory.bias.device), memory, cache)
-            step += 1
-            if choosing := [i for i, row in enumerate(rows) if len(outputs[row]) == step and not finished(row)]:
-                for i, token in zip(choosing, self.logits(hidden[choosing, 0]).argmax(-1).tolist(), strict=True):
-                    outputs[rows[i]].append(token)
+            fed = [[START] if finished(row) else outputs[row][start:stop] for row in rows]
+            hidden = self.decode(send(fed, memory.bias.device), memory, cache)[:, -1]
+            choosing = [i for i, row in enumerate(rows) if len(outputs[row]) == stop and not finished(row)]
+            best = self.logits(hidden[choosing]).max(-1).indices  # in bf16 on CPU, argmax takes five times as long
+            for i, token in zip(choosing, best.tolist(), strict=True):
+                outputs[rows[i]].append(token)
+            start, stop = stop, stop + 1
         return [[t for t in out[1 + len(prefix) :] if t != END] for out, prefix in zip(outputs, prefixes, strict=True)]
-
-
-# Public checkpoints ----------------------------------------------------------------------------
-
-RENAME = [  # applied in order, from a checkpoint's name to ours
-    (r"^shared", "tokens"),
-    (r"^lm_head", "head"),
-    (r"block\.0\.layer\.0\.SelfAttention\.relative_attention_bias", "relative"),
-    (r"block\.(\d+)\.layer\.0(\.SelfAttention)?", r"blocks.\1.attention"),
-    (r"^decoder\.block\.(\d+)\.layer\.1(\.EncDecAttention)?", r"decoder.blocks.\1.cross"),
-    (r"block\.(\d+)\.layer\.\d(\.DenseReluDense)?", r"blocks.\1.feed_forward"),
-    (r"(final_)?layer_norm", "norm"),
-]
-SIZES = dict(vocab="vocab_size", width="d_model", layers="num_layers", heads="num_heads", head_width="d_kv")
-SIZES |= dict(hidden="d_ff", eps="layer_norm_epsilon", buckets="relative_attention_num_buckets")
-SIZES |= dict(max_distance="relative_attention_max_distance")
-UNUSED = r".*\.(embed_tokens|cross\.relative_attention_bias)\."  # copies of the token table, and a stray tensor
-
-
-def load_t5(name: str) -> T5:
-    """Load a checkpoint by hub name or folder. Its config.json may leave out whatever equals t5-small's."""
-    hf = hub.read_config(name)
-    kind = (hf.get("model_type"), hf.get("feed_forward_proj", "relu"))
-    if kind not in (("t5", "relu"), ("t5", "gated-gelu")):
-        raise UserError(f"{name}: is {kind[0]} with {kind[1]}; explaining in words needs t5, with relu or gated-gelu")
-    config = T5Config(
-        **{ours: hf[theirs] for ours, theirs in SIZES.items() if theirs in hf},
-        decoder_layers=hf.get("num_decoder_layers") or hf.get("num_layers", 6),
-        gated=kind[1] == "gated-gelu",
-        tied=hf.get("scale_decoder_outputs", hf.get("tie_word_embeddings", True)),  # transformers 5 writes the first
-    )
-    network = T5(config)
-    hub.load_weights(name, network, RENAME, UNUSED + "|head" * config.tied)
-    return network.eval()

@@ -6,6 +6,7 @@ python experiments/bench.py explain     # integrated gradients beside captum (be
 python experiments/bench.py generate    # T5's greedy decoding (bench_generate.py)
 python experiments/bench.py commands    # every command and method, alone (bench_commands.py)
 python experiments/bench.py rows        # large files (bench_commands.py)
+python experiments/bench.py flat        # the cost of a row at ten times the rows (bench_commands.py)
 """
 
 import argparse
@@ -22,8 +23,15 @@ from record import record
 from settings import BF16, FP32, Settings, resolve
 from timing import matrix_peak
 
-BENCHMARKS = {"step": bench_step.bench, "long": bench_long.bench, "explain": bench_explain.bench}
-BENCHMARKS |= {"generate": bench_generate.bench, "commands": bench_commands.commands, "rows": bench_commands.rows}
+BENCHMARKS = {
+    "step": bench_step.bench,
+    "long": bench_long.bench,
+    "explain": bench_explain.bench,
+    "generate": bench_generate.bench,
+    "commands": bench_commands.commands,
+    "rows": bench_commands.rows,
+    "flat": bench_commands.flat,
+}
 
 
 def main() -> None:

@@ -1,7 +1,8 @@
 """`bench.py generate`: greedy explanations for e-SNLI's test set, beside transformers' `generate`.
 
 Both have the weights of `measure.py esnli-small-etp`, and the same length-sorted batches, encoder pass included.
-Ours runs under autocast, as it does for users; transformers has its weights cast, which is faster for it.
+Ours runs under one autocast for the whole set, as in `scoring.predict`; transformers has its weights cast,
+which is faster for it.
 """
 
 import re
@@ -32,7 +33,7 @@ def as_transformers(network: t5.T5, name: str) -> Any:
             if f".{joined}." in key:
                 ours |= {key.replace(f".{joined}.", f".{p}."): x for p, x in zip(parts, tensor.chunk(2), strict=True)}
     for key, parameter in theirs.named_parameters():
-        for pattern, replacement in t5.RENAME:
+        for pattern, replacement in hub.T5_NAMES:
             key = re.sub(pattern, replacement, key)
         parameter.data.copy_(ours[key])
     return theirs
@@ -50,19 +51,18 @@ def bench(settings: Settings) -> dict[str, Any]:
 
     def transformers(batch: Batch) -> None:
         start = torch.tensor([[t5.START, *prefix]] * len(batch.rows), device=settings.device)
-        ids = theirs.generate(batch.ids, attention_mask=batch.mask, decoder_input_ids=start, max_new_tokens=LONGEST)
+        with torch.autocast(batch.ids.device.type, enabled=False):
+            ids = theirs.generate(batch.ids, attention_mask=batch.mask, decoder_input_ids=start, max_new_tokens=LONGEST)
         outputs["transformers"] += [row[: (row + [t5.END]).index(t5.END)] for row in ids[:, start.shape[1] :].tolist()]
 
     def ours(batch: Batch) -> None:
-        with autocast(settings):
-            outputs["ours"] += network.generate(
-                network.encode(batch.ids, batch.mask), [prefix] * len(batch.rows), LONGEST
-            )
+        outputs["ours"] += network.generate(network.encode(batch.ids, batch.mask), [prefix] * len(batch.rows), LONGEST)
 
     time = {"transformers": 0.0, "ours": 0.0}
-    for batch in batches:  # they take turns, so that a busy moment hits both
-        for job in (transformers, ours):
-            time[job.__name__] += seconds(partial(job, batch), settings)
+    with autocast(settings):
+        for batch in batches:  # they take turns, so that a busy moment hits both
+            for job in (transformers, ours):
+                time[job.__name__] += seconds(partial(job, batch), settings)
     same = sum(a == b for a, b in zip(*outputs.values(), strict=True)) / len(rows)
     print(f"generating for {len(rows):,} rows at batch {BATCH}: transformers {time['transformers']:.0f} s,", end=" ")
     print(

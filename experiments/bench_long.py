@@ -16,7 +16,9 @@ from transformers import BigBirdConfig, BigBirdModel
 import runs
 from batches import Schema, collate
 from data import Example
-from model import Encoder, load_encoder
+from formats import Shape
+from hub import load_encoder
+from model import Encoder
 from settings import Settings, autocast
 from timing import Job, matrix_floor, peak_bytes, race
 from tokenizer import load_tokenizer
@@ -58,7 +60,7 @@ def step_memory(encoder: Encoder, settings: Settings) -> float:
     """The paper preset's peak in MiB on a row that fills its token budget: activations, weights, gradients, AdamW."""
     tokenizer = load_tokenizer(Settings.encoder)  # any will do
     settings = runs.configure(preset="paper", dataset="movies", device=settings.device, dtype=settings.dtype)
-    run = runs.assemble(encoder.float(), Schema(tokenizer, ("NEG", "POS"), (1, 0)), settings)
+    run = runs.assemble(encoder.float(), Schema(tokenizer, ("NEG", "POS"), Shape(1, 0)), settings)
     rows = run.encode([Example(("film " * 4094,), 0, (b"\1\0" * 2047,))], "a review")
     weights = sum(parameter.nbytes for parameter in run.model.parameters())
     loss = partial(run.model.train().loss, collate(rows, settings.device))

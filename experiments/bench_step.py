@@ -27,7 +27,7 @@ from batches import Batch, Row, by_length, collate, encode
 from loop import Trainer
 from refer import COMP_MARGIN, SUFF_MARGIN, plausibility_loss
 from settings import FP32, Settings, autocast
-from timing import matrix_floor, race
+from timing import matrix_floor, operations, race
 
 PADDED = 125
 BATCHES = 20
@@ -104,12 +104,14 @@ def bench(settings: Settings) -> dict[str, Any]:
     }
     seconds = race({name: partial(run_through, *job) for name, job in contenders.items()}, settings)
     speed = {name: sum(map(len, job[1])) / seconds[name] for name, job in contenders.items()}
-    limit = sum(map(len, batches)) / matrix_floor(partial(run_through, ours, batches), settings)
+    with torch.compiler.set_stance("force_eager"):  # a compiled graph hides its operations from both counters
+        limit = sum(map(len, batches)) / matrix_floor(partial(run_through, ours, batches), settings)
+        counts = {name: operations(partial(step, batches[10])) for name, (step, _) in contenders.items()}
 
     print(f"a training step: {settings.encoder}, batch {settings.batch_size}")
     for name, value in speed.items():
-        print(f"  {name:8} {value:7.1f} examples/s   ours is {speed['ours'] / value:4.1f}x")
+        print(f"  {name:8} {value:7.1f} examples/s   ours is {speed['ours'] / value:4.1f}x   {counts[name]} operations")
     print(f"  our matrix products alone, at this device's peak, would allow {limit:.0f} examples/s")
     minutes = ESNLI_ROWS / speed["ours"] / 60
     print(f"  so we run at {speed['ours'] / limit:.0%} of the peak, and an e-SNLI epoch takes {minutes:.1f} minutes")
-    return {"encoder": settings.encoder, "examples_per_second": speed, "matrix_limit": limit}
+    return {"encoder": settings.encoder, "examples_per_second": speed, "matrix_limit": limit, "operations": counts}

@@ -46,6 +46,21 @@ def matrix_floor(job: Job, settings: Settings) -> float:
     return counter.get_total_flops() / matrix_peak(settings)
 
 
+def operations(job: Job) -> int:
+    """How many of torch's operations a job runs, views aside. On a GPU, each is at least one launch."""
+    count = 0
+
+    class Count(TorchDispatchMode):
+        def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            nonlocal count
+            count += not function.is_view
+            return function(*args, **kwargs or {})
+
+    with Count():
+        job()
+    return count
+
+
 def peak_bytes(job: Job) -> int:
     """The most memory that the tensors made by a job hold at one time. What exists before it does not count."""
     live: dict[int, int] = {}

@@ -59,7 +59,7 @@ def test_matches_the_exact_gradient_of_a_linear_loss(seed, central):
     torch.manual_seed(seed)
     scores, costs = torch.randn(2, 6)
     exact = exact_gradient(scores, lambda r: r @ costs, 3)
-    ours = estimate(AIMLE(beta=0.1, central=central), scores, lambda r: r @ costs)
+    ours = estimate(AIMLE(first_beta=0.1, central=central), scores, lambda r: r @ costs)
     assert (ours - exact).norm() < 0.1 * exact.norm()  # direction and size
 
 
@@ -77,7 +77,7 @@ def test_follows_the_exact_gradient_of_a_curved_loss(seed):
 @pytest.mark.parametrize("beta", [0.0, 3.0])
 def test_beta_settles_where_the_target_number_of_choices_flip(beta):
     torch.manual_seed(0)
-    aimle, flips = AIMLE(target=4, beta=beta), []
+    aimle, flips = AIMLE(target=4, first_beta=beta), []
     for _ in range(400):
         scores = torch.randn(32, 20, requires_grad=True)
         aimle(scores, torch.ones(32, 20, dtype=torch.bool), 50).backward(torch.randn(32, 20))
@@ -100,7 +100,7 @@ def test_long_rows_keep_getting_a_gradient(length):
 @pytest.mark.parametrize(("beta", "g"), [(0.0, 1.0), (0.5, 0.0)])
 def test_gradient_is_zero_where_lambda_or_g_is(beta, g):
     scores = torch.randn(4, 8, requires_grad=True)
-    AIMLE(beta=beta)(scores, torch.ones(4, 8, dtype=torch.bool), 50).backward(g * torch.randn(4, 8))
+    AIMLE(first_beta=beta)(scores, torch.ones(4, 8, dtype=torch.bool), 50).backward(g * torch.randn(4, 8))
     assert scores.grad.eq(0).all()
 
 

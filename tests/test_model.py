@@ -12,7 +12,9 @@ import transformers
 import hub
 from conftest import DISTILROBERTA, MINILM
 from files import UserError
-from model import attend, dropout, load_encoder
+from hardware import dropout, linear
+from hub import load_encoder
+from model import attend
 
 PAIRS = (["Two women are embracing while holding to-go packages.", "Hi"], ["The sisters hug goodbye.", "Café!"])
 
@@ -107,7 +109,7 @@ def test_a_pickle_runs_no_code(tiny, tmp_path):
 
 
 def test_safetensors_reader_matches_the_library(tmp_path):
-    tensors = {name: (9 * torch.rand(3, 5)).to(dtype) for name, dtype in hub.SAFETENSORS_TYPES.items()}
+    tensors = {name: (9 * torch.rand(3, 5)).to(dtype) for name, dtype in hub.DTYPES.items()}
     tensors |= {"scalar": torch.tensor(2.5)}
     safetensors.torch.save_file(tensors, tmp_path / "x", metadata={"format": "pt"})
     torch.testing.assert_close(hub.read_safetensors(tmp_path / "x"), tensors, atol=0, rtol=0)
@@ -149,3 +151,12 @@ def test_the_fused_kernel_is_told_when_only_the_bias_needs_a_gradient():
     with mock.patch("torch.nn.functional.scaled_dot_product_attention") as kernel:
         attend(q, q, q, bias, 0)
     assert kernel.call_args.args[0].requires_grad
+
+
+@pytest.mark.parametrize("shape", [(0, 8), (1, 8), (3, 5, 8), (2, 0, 8)])
+@pytest.mark.parametrize("biased", [False, True])
+@torch.no_grad()
+def test_our_linear_is_torchs(shape, biased):
+    weight, bias = torch.randn(6, 8), torch.randn(6) if biased else None
+    for x in (torch.randn(shape), torch.randn(*shape[:-1], 16)[..., ::2], torch.randn(shape[::-1]).transpose(0, -1)):
+        torch.testing.assert_close(linear(x, weight, bias), torch.nn.functional.linear(x, weight, bias))

@@ -68,9 +68,10 @@ def test_a_batch_without_highlights_has_no_plausibility_loss(make_run):
 
 
 @pytest.mark.parametrize("estimator", ["aimle", "imle", "ste", "none"])
-@pytest.mark.parametrize("term", ["suff", "comp"])
-def test_faithfulness_reaches_the_extractor_through_the_estimator_alone(make_run, toy, term, estimator):
-    run = make_run(estimator=estimator)
+@pytest.mark.parametrize(("method", "term"), [("refer", "suff"), ("refer", "comp"), ("refer-paper", "comp")])
+def test_faithfulness_reaches_the_extractor_through_the_estimator_alone(make_run, toy, method, term, estimator):
+    run = make_run(method=method, estimator=estimator)
+    run.model.aimle.beta.fill_(0.5)  # the paper's starts at 0
     run.model.train().loss(collate(rows_of(run, toy.train[:32])))[term].backward()
     assert gradients(run.model.extractor).isfinite().all()
     assert gradients(run.model.extractor).any() == (estimator != "none")

@@ -82,7 +82,7 @@ def test_erasers_golden_file_from_our_reader_to_our_writer(make_run):
     predictions = []
     for example in data.load_test(str(folder), run.labels):
         record = records[example.ids[0]]
-        ranking = Ranking(np.array(record["rationales"][0]["soft_rationale_predictions"]))
+        ranking = Ranking(np.array(record["rationales"][0]["soft_rationale_predictions"]), {}, {}, None)
         spans = [range(s["start_token"], s["end_token"]) for s in record["rationales"][0]["hard_rationale_predictions"]]
         whole = [*record["classification_scores"].values()]
         for k, cuts in zip(metrics.AOPC_KS, record["thresholded_scores"], strict=True):

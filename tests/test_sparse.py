@@ -15,7 +15,8 @@ from batches import collate, encode
 from conftest import DISTILROBERTA, MINILM, real_file
 from data import Example
 from files import UserError
-from model import Encoder, attend_sparsely, block_pattern, draw_pattern, load_encoder
+from hub import load_encoder
+from model import Encoder, attend_sparsely, block_pattern, draw_pattern
 from settings import autocast
 
 SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}

@@ -3,6 +3,7 @@ import torch
 import transformers
 
 import data
+import hub
 import t5
 from batches import collate, encode
 from conftest import T5_SMALL, esnli_file
@@ -15,7 +16,7 @@ from tokenizer import load_tokenizer
 @pytest.fixture(scope="module", params=[T5_SMALL, "google/flan-t5-small"])
 def pair(request):
     theirs = transformers.T5ForConditionalGeneration.from_pretrained(request.param).eval()
-    return t5.load_t5(request.param), theirs, request.param
+    return hub.load_t5(request.param), theirs, request.param
 
 
 def real_batch(name, rows):
@@ -58,7 +59,7 @@ def test_the_prompt_is_tokenized_as_transformers_does():
 
 @torch.no_grad()
 def test_cached_decoding_is_uncached_decoding(tiny_t5):
-    network = t5.load_t5(tiny_t5)
+    network = hub.load_t5(tiny_t5)
     network.tokens.weight[t5.END] *= 4  # so that rows end, at different steps
     network.tokens.weight *= 0.02  # so that the output is not just the last token again
     ids, mask = torch.randint(3, 32000, (30, 9)), torch.arange(9) < torch.randint(1, 10, (30, 1))
@@ -78,4 +79,4 @@ def test_cached_decoding_is_uncached_decoding(tiny_t5):
 
 def test_an_encoder_is_not_taken_for_a_t5(tiny):
     with pytest.raises(UserError, match="is bert .* needs t5"):
-        t5.load_t5(tiny)
+        hub.load_t5(tiny)

@@ -1,7 +1,6 @@
 import functools
 import hashlib
 import http.server
-import json
 import os
 import shutil
 import subprocess
@@ -18,9 +17,8 @@ import runs
 import scoring
 import settings
 import train
-from batches import encode
-from conftest import EXAMPLES, ROOT, assert_same_run, interrupt, log, real_file, refusal, results
-from scoring import OWN, pick_explainers, predict, score
+from conftest import ROOT, assert_same_run, interrupt, log, real_file, refusal, results
+from scoring import pick_explainers, predict, score
 
 RATIONALE_KEYS = {"comp", "suff", "token_f1", "token_f1_micro", "iou_f1", "auprc", "by_k", "paper"}
 
@@ -167,24 +165,6 @@ def test_presets_follow_the_device(monkeypatch):
     paper = settings.resolve(dtype="float32", batch_size=4)
     assert (paper.encoder, paper.lr, paper.epochs, paper.patience) == ("google/bigbird-roberta-base", 2e-5, 10, 5)
     assert (paper.train_size, paper.batch_size) == (None, 4)
-
-
-def test_a_format_1_run_folder_opens():
-    """The folder is never rewritten: it stands for those that users have saved."""
-    run = runs.load(ROOT / "tests/runs/format-1", "cpu", "float32")
-    long = " ".join(["the busy baker was happy today", "a nurse was cold"] * 80)  # through sparse attention
-    rows = [encode(data.Example(texts, 0), run.tokenizer, 1024) for texts in [EXAMPLES[0].texts, (long,)]]
-    predictions = predict(run.model, rows, pick_explainers(run.model))
-    expected = json.loads((ROOT / "tests/runs/format-1-expected.json").read_text())
-    assert run.labels == data.NLI_LABELS
-    for i in range(2):
-        assert predictions[i].probabilities == pytest.approx(expected["probabilities"][i], abs=1e-5)
-        assert predictions[i].rankings[OWN].scores[::40] == pytest.approx(expected["scores"][i], abs=1e-5)
-
-
-def test_a_newer_format_is_refused(tmp_path):
-    (tmp_path / "settings.json").write_text('{"format": 99}')
-    assert "format 99" in refusal(["--out", str(tmp_path), "--resume"])
 
 
 # Downloads, from a server on loopback ----------------------------------------------------------
