@@ -1,4 +1,4 @@
-"""Top-k% selection, and AIMLE: a gradient through it. Needs only torch, so copy it out freely.
+"""Top-k%, and a gradient through it: AIMLE, adaptive implicit maximum likelihood estimation. Needs only torch.
 
     select = AIMLE()
     r = select(scores, candidates, 50)   # exactly 0 or 1, yet loss.backward() reaches `scores`
@@ -13,7 +13,6 @@ Shapes: B rows, W items a row.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -39,11 +38,11 @@ class AIMLE(nn.Module):
 
     noise: float = 1.0  # scale of the Gumbel noise that is added to the scores in training
     target: float = 4.0  # the step is tuned to flip this many choices a row
-    row: float = 20.0  # a longer row counts as several, or beta would rest at 0. The AIMLE paper's rule is inf
+    row: float = 20.0  # `target` is for this many items, so longer rows flip more. inf is the AIMLE paper's rule
     first_beta: float = 0.5  # beta is the step's size, relative to the scores
     beta_step: float = 0.02  # how far a backward pass moves beta
     central: bool = True  # difference both ways (less biased), or one way as in the REFER paper
-    centre: bool = True  # measure the scores from their row's mean, or from 0 as in the AIMLE paper
+    centre: bool = True  # size the step by the scores less their row's mean, or by the scores as in the AIMLE paper
 
     def __post_init__(self) -> None:
         super().__init__()
@@ -54,10 +53,16 @@ class AIMLE(nn.Module):
         """As `top_k_percent`; in training mode also noisy and differentiable."""
         if not self.training:
             return top_k_percent(scores, candidates, percent)
-        return _Select.apply(scores.float(), candidates, percent, self)
+        # Both passes get the same noise: only then is a flipped choice due to the nudge alone.
+        s = scores.detach().float()
+        noisy = s - self.noise * (-torch.rand_like(s).clamp(min=1e-20).log()).log()  # Gumbel
+        zero = (scores - s).nan_to_num(0)  # it adds nothing, but leads back to the scores
+        if zero.requires_grad:  # on that way back, our estimate of dL/ds takes the place of g = dL/dr
+            zero.register_hook(lambda g: self.gradient(s, noisy, candidates, percent, g))
+        return top_k_percent(noisy, candidates, percent) + zero
 
     def step(self, scores: Tensor, candidates: Tensor, g: Tensor) -> Tensor:
-        """lambda: it makes the nudge beta times as large as the scores, whatever the scale of the loss."""
+        """lambda, the factor on g. It makes |lambda * g| = beta * |scores|, whatever the scale of the loss."""
         scores, g_norm = scores.masked_fill(~candidates, 0), g.norm()
         if self.centre:  # top-k is blind to a row's mean, so the mean drifts freely and would drag lambda along
             scores = scores - candidates * scores.sum(-1, keepdim=True) / candidates.sum(-1, keepdim=True).clamp(min=1)
@@ -68,34 +73,16 @@ class AIMLE(nn.Module):
         g = g.masked_fill(~candidates, 0)
         step = self.step(scores, candidates, g)
         better = top_k_percent(noisy - step * g, candidates, percent)  # the choice after a nudge down the loss
-        worse = top_k_percent(noisy + step * g if self.central else noisy, candidates, percent)
-        change = worse - better  # descent raises the scores that only the better choice holds
+        worse = top_k_percent((noisy + step * g) if self.central else noisy, candidates, percent)  # and up it
+        change = worse - better  # -1 where an item should enter the top k%, +1 where it should leave: like dL/ds
 
         flips = change.abs().sum(-1) / (candidates.sum(-1) / self.row).clamp(min=1)  # (B,)
-        self.flips.lerp_(flips.mean(), 0.1)
+        self.flips.lerp_(flips.mean(), 0.1)  # while this is below the target, beta grows; above it, beta shrinks
         self.beta.add_(torch.where(self.flips < self.target, self.beta_step, -self.beta_step)).clamp_(min=0)
         return torch.where(step > 0, change / (2 * step if self.central else step), 0)
 
 
-class _Select(torch.autograd.Function):
-    """Hands both passes the same noise: only then is a flipped choice due to the nudge alone."""
-
-    @staticmethod
-    def forward(ctx: Any, scores: Tensor, candidates: Tensor, percent: float | Tensor, aimle: AIMLE) -> Tensor:
-        uniform = torch.rand_like(scores).clamp(min=1e-20)
-        noisy = scores - aimle.noise * (-uniform.log()).log()  # Gumbel
-        ctx.save_for_backward(scores, noisy, candidates)
-        ctx.percent, ctx.aimle = percent, aimle
-        return top_k_percent(noisy, candidates, percent)
-
-    @staticmethod
-    def backward(ctx: Any, g: Tensor) -> tuple[Tensor, None, None, None]:
-        return ctx.aimle.gradient(*ctx.saved_tensors, ctx.percent, g), None, None, None
-
-
-# The simpler estimators, which show what AIMLE buys ---------------------------------------------
-
-
+# The simpler estimators, which show what AIMLE buys.
 class IMLE(AIMLE):
     """The same difference with a fixed lambda (Niepert et al. 2021), which has to suit the scale of the loss."""
 
@@ -115,4 +102,4 @@ class NoGradient(AIMLE):
         return super().forward(scores.detach(), candidates, percent)
 
 
-ESTIMATORS: dict[str, type[AIMLE]] = {"aimle": AIMLE, "imle": IMLE, "ste": StraightThrough, "none": NoGradient}
+ESTIMATORS = {"aimle": AIMLE, "imle": IMLE, "ste": StraightThrough, "none": NoGradient}

@@ -1,8 +1,7 @@
 """What REFER is compared with: explainers that need no training, and the paper's other methods.
 
 To add a method, subclass `Method` and list it in `METHODS`. To add an explainer, list it in `EXPLAINERS`.
-
-Shapes: B examples, S sequences, T tokens, W words, D width, C classes.
+The letters in shapes are refer.py's.
 """
 
 import copy
@@ -18,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 
-from aimle import ESTIMATORS, top_k_percent
+from aimle import top_k_percent
 from batches import Batch, Schema
 from hardware import send
 from method import Method, mean
@@ -125,8 +124,7 @@ class PaperREFER(REFER):
 
     def __init__(self, encoder: Encoder, schema: Schema, settings: Settings) -> None:
         super().__init__(encoder, schema, settings)
-        estimator, noise, target = ESTIMATORS[settings.estimator], settings.noise, settings.target
-        self.aimle = estimator(noise, target, torch.inf, first_beta=0.0, beta_step=1e-4, central=False, centre=False)
+        self.aimle = replace(self.aimle, row=torch.inf, first_beta=0.0, beta_step=1e-4, central=False, centre=False)
 
 
 class UnirexDLM(REFER):

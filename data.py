@@ -64,8 +64,7 @@ def sample(examples: list[Example], size: int | None, seed: int) -> list[Example
     return [examples[i] for i in sorted(random.Random(seed).sample(range(len(examples)), size))]
 
 
-# e-SNLI ----------------------------------------------------------------------------------------
-
+# e-SNLI: does a premise entail, contradict or leave open a hypothesis?
 ESNLI_URL = f"{GITHUB}/OanaMariaCamburu/e-SNLI/7b585a3f077fdea899780eb0473940522ae44a2e/dataset"
 ESNLI_SHA256 = {
     "esnli_train_1.csv": "7311c7bc16ad9f6a9adcd116a62ef991e1803dc0d71e253ce66b975c2aba8ee5",
@@ -94,8 +93,7 @@ def esnli_small(data_dir: Path) -> Dataset:
     return Dataset("esnli-small", NLI_LABELS, [e for e in dev if e not in held], [e for e in dev if e in held], test)
 
 
-# ERASER's film reviews and CoS-E ---------------------------------------------------------------
-
+# Film reviews and CoS-E, by way of the ERASER benchmark
 MOVIES_SHA256 = "66e18d4e6c9df9e9f5544572b0bfe92a39673f74ecbfc3859b46cedb2f5b2dee"
 COSE_URL = f"{GITHUB}/salesforce/cos-e/master/data/v1.11"
 COSE_SHA256 = {
@@ -133,8 +131,7 @@ def cose(data_dir: Path) -> Dataset:
     return dataset
 
 
-# Out of distribution: test rows only -----------------------------------------------------------
-
+# Out of distribution, for runs trained on e-SNLI: test rows only
 MNLI_URL = "https://cims.nyu.edu/~sbowman/multinli/multinli_1.0.zip"
 MNLI_SHA256 = "049f507b9e36b1fcb756cfd5aeb3b7a0cfcb84bf023793652987f7e7e0957822"
 HANS_URL = f"{GITHUB}/tommccoy1/hans/master/heuristics_evaluation_set.txt"
@@ -173,8 +170,6 @@ def cad(data_dir: Path) -> Dataset:
     return Dataset("cad", NLI_LABELS, [], [], test)
 
 
-# Toy data --------------------------------------------------------------------------------------
-
 OPPOSITES = [("happy", "sad"), ("hot", "cold"), ("awake", "asleep")]
 PEOPLE = "baker doctor farmer pilot singer teacher sailor painter driver nurse".split()
 LOOKS = "tall short young old famous clever quiet busy polite lucky".split()
@@ -199,7 +194,7 @@ def toy(_: Path) -> Dataset:
         label = rng.randrange(3)
         pair, other = rng.sample(OPPOSITES, 2)
         state, opposite = rng.sample(pair, 2)
-        states = (state, (state, rng.choice(other), opposite)[label])
+        states = (state, {0: state, 1: rng.choice(other), 2: opposite}[label])  # entailment, neutral, contradiction
         person = rng.choice(PEOPLE)
         texts = (sentence(f"the {rng.choice(LOOKS)} {person}", states[0]), sentence(f"the {person}", states[1]))
         highlight = tuple(bytes(word in states for word in text.split()) for text in texts)

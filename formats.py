@@ -54,8 +54,6 @@ class Dataset:
     test: list[Example]
 
 
-# One row ---------------------------------------------------------------------------------------
-
 LABEL_COLUMNS = "label gold_label labels class classification target sentiment answer category".split()
 TEXT_COLUMNS = [  # the first that a file has
     names.split("+")
@@ -163,8 +161,6 @@ def eraser_example(record: Record, documents: dict[str, str | Path]) -> Example:
     highlight = tuple(map(bytes, marks.values())) if any(map(any, marks.values())) else None
     return Example(tuple(texts), NO_LABEL, highlight, split_choices(record.get("query")), ids=(name, *docids))
 
-
-# Files and data sets ---------------------------------------------------------------------------
 
 Line = tuple[int, str, Example]  # its number, its label as it was written, and the rest
 SPLITS = {"train": "train(ing)?", "val": "val|valid|validation|dev", "test": "test"}

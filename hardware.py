@@ -46,9 +46,9 @@ def send(values: Any, device: str | torch.device) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """F.linear. In float32 on AMD's AVX-512, oneDNN's product is twice as fast as torch's, but has no gradient."""
+    """F.linear. With AVX-512, oneDNN's float32 product is up to twice as fast as torch's, but has no gradient."""
     plain = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu") and not torch.is_grad_enabled()
-    if plain and x.numel() and x.is_cpu and has_bf16(x.device):
+    if plain and x.is_cpu and not torch.compiler.is_compiling() and x.numel() and has_bf16(x.device):
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return F.linear(x, weight, bias)
 

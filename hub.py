@@ -86,8 +86,6 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
     return tensors
 
 
-# Encoders --------------------------------------------------------------------------------------
-
 ENCODER_NAMES = [  # applied in order, from a checkpoint's name to ours
     (r"^(bert|roberta)\.", ""),
     (r"\.gamma$", ".weight"),
@@ -110,7 +108,7 @@ GELUS: dict[str, Literal["none", "tanh"]] = {"gelu": "none", "gelu_new": "tanh",
 
 
 def load_encoder(name: str, max_length: int = 0) -> Encoder:
-    """Its config.json may leave out whatever equals its family's base model."""
+    """BERT, RoBERTa or BigBird. Its config.json may leave out whatever equals its family's base model."""
     hf = read_config(name)
     family = hf.get("model_type", "unknown")
     if family not in FIRST_POSITION:
@@ -146,8 +144,6 @@ def load_encoder(name: str, max_length: int = 0) -> Encoder:
         encoder.config = replace(config, positions=max_length, sparse=True)
     return encoder.eval()
 
-
-# T5 --------------------------------------------------------------------------------------------
 
 T5_NAMES = [
     (r"^shared", "tokens"),

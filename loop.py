@@ -10,7 +10,7 @@ import threading
 import time
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -42,8 +42,8 @@ class Trainer:
         part = model.get_submodule(model.stage).requires_grad_()
         groups: dict[float, list[torch.Tensor]] = {}  # by their share of the learning rate
         for name, parameter in part.named_parameters():
-            layer = re.search(r"layers\.(\d+)", name)
-            layers_above = depth - 1 - int(layer[1]) if layer else depth if "encoder" in name else 0  # 0: a head
+            layer = re.search(r"layers\.(\d+)", name)  # with none, it is an embedding (below all) or a head (above)
+            layers_above = (depth - 1 - int(layer[1])) if layer else (depth if "encoder" in name else 0)
             slow = name.startswith("extractor") and not settings.plausibility
             share = settings.layer_decay**layers_above * (settings.unguided_lr if slow else 1)
             groups.setdefault(share, []).append(parameter)
@@ -76,6 +76,7 @@ class Trainer:
         self.optimizer.step()
         self.optimizer.zero_grad(set_to_none=False)
 
+        # One tensor, so one exchange between ranks and one wait: the loss terms, then AIMLE's buffers, then `stop`.
         state = {name.rpartition(".")[2]: buffer for name, buffer in self.model.named_buffers()}
         found = torch.stack([*torch.stack(terms).sum(0), *state.values(), terms[0].new_full((), stop)]) / ranks.WORLD
         if self.shared:
@@ -206,11 +207,9 @@ def stop_requests() -> Iterator[threading.Event]:
     """Ctrl-C, or a scheduler's SIGTERM, waits for the end of a step, which can be saved."""
     asked = threading.Event()
     signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, lambda *_: asked.set()) for number in signals}
-    try:
+    with ExitStack() as restore:
+        for number in signals:
+            restore.callback(signal.signal, number, signal.signal(number, lambda *_: asked.set()))
         yield asked
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
     if asked.is_set() and ranks.WORLD == 1:  # it came during the last step, which has been saved
         raise KeyboardInterrupt

@@ -10,8 +10,6 @@ from settings import Settings
 
 
 class Method(nn.Module):
-    """What the training loop and the metrics ask of REFER, and of every baseline."""
-
     defaults: ClassVar[dict[str, Any]] = {}  # settings, where they are not the preset's
     fixed: ClassVar[dict[str, Any]] = {}  # settings that it has no use for, or that define it
     stages: ClassVar[dict[str, float]] = {"": 1}  # the parts that train in turn, and each one's share of the steps
@@ -36,9 +34,9 @@ class Method(nn.Module):
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         return self.loss(batch)  # DistributedDataParallel calls this
 
-    def ce(self, logits: Tensor, batch: Batch) -> Tensor:  # (B, C) to (B,)
+    def ce(self, logits: Tensor, batch: Batch) -> Tensor:  # cross-entropy: (B, C) to (B,)
         return F.cross_entropy(logits, batch.labels, reduction="none", label_smoothing=self.settings.smoothing)
 
 
 def mean(losses: Tensor, batch: Batch) -> Tensor:
-    return losses.sum() / batch.examples  # of the whole step, so that the losses of its parts add up
+    return losses.sum() / batch.examples  # a step may run as several batches: divide by all its rows, so they add up

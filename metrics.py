@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy import ndarray
 
-AOPC_KS = (1, 5, 10, 20, 50)  # comprehensiveness and sufficiency are means over these k, in %
+AOPC_KS = (1, 5, 10, 20, 50)  # in %. A figure's mean over these k is its AOPC, "area over the perturbation curve"
 PAPER_K = 50
 
 
@@ -25,9 +25,6 @@ def ratio(a: float | np.number, b: float | np.number) -> float:
 def f1(predicted: ndarray, gold: ndarray) -> float:
     """F1 of two boolean arrays."""
     return ratio(2 * np.count_nonzero(predicted & gold), np.count_nonzero(predicted) + np.count_nonzero(gold))
-
-
-# The task --------------------------------------------------------------------------------------
 
 
 def accuracy(predicted: ndarray, gold: ndarray) -> float:
@@ -92,7 +89,7 @@ def spans(mask: ndarray, lengths: Sequence[int] = ()) -> list[range]:
 
 
 def iou_f1(selected: Sequence[list[range]], gold: Sequence[list[range]]) -> float:
-    """F1 of mean precision and mean recall over spans. One is a hit if it has an IOU of 0.5 with a gold span."""
+    """F1 of mean precision and recall over spans. A hit has an IOU (overlap / union) of 0.5 with a gold span."""
 
     def iou(a: range, b: range) -> float:
         shared = max(0, min(a.stop, b.stop) - max(a.start, b.start))
@@ -121,7 +118,7 @@ def bleu(texts: Sequence[str], references: Sequence[Sequence[str]]) -> float:
     def grams(tokens: list[str]) -> Counter[tuple[str, ...]]:
         return Counter(tuple(tokens[i : i + n]) for n in range(1, 5) for i in range(len(tokens) - n + 1))
 
-    hits, totals, wanted = [0] * 4, [0] * 4, 0  # by n
+    hits, totals, wanted = [0] * 4, [0] * 4, 0  # matched and all n-grams, by n; the closest references' length
     for text, versions in zip(texts, references, strict=True):
         ours, theirs = bleu_tokens(text), [bleu_tokens(version) for version in versions]
         wanted += min((abs(len(version) - len(ours)), len(version)) for version in theirs)[1]
@@ -140,11 +137,8 @@ def copy_rate(texts: Sequence[str], sources: Sequence[str]) -> float:
     return float(np.mean([a == b for a, b in words]))
 
 
-# Comparing methods -----------------------------------------------------------------------------
-
-
 def nrg(comp: ndarray, suff: ndarray, token_f1: ndarray, auprc: ndarray, task: ndarray) -> dict[str, ndarray]:
-    """Normalised relative gain. Each argument holds one figure a method, and is scaled from 0 (worst) to 1."""
+    """Normalised relative gain, to compare methods. Each argument has a figure for each, scaled from 0 (worst) to 1."""
 
     def gain(column: ndarray) -> ndarray:
         spread = column.max() - column.min()

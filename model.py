@@ -11,7 +11,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -127,10 +127,12 @@ def attend_by_blocks(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, pattern: Ten
 def attend_sparsely(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, pattern: Tensor) -> Tensor:
     """`attend_by_blocks` in little memory. Its copies are 8 times the input, so the backward pass makes them again."""
     B, H, T, _ = q.shape
-    keys = pattern.shape[2] * T // (pattern.shape[1] + 2)  # that an inner query sees
-    heads = max(1, CHUNK // (B * T * keys)) if q.is_cpu else H
+    keys = pattern.shape[2] * T // (pattern.shape[1] + 2)  # slots * tokens a block: the keys that a query sees
+    heads = max(1, CHUNK // (B * T * keys)) if q.is_cpu else H  # how many to run at a time
     chunks = zip(*(x.contiguous().split(heads, 1) for x in (q, k, v)), pattern.split(heads), strict=True)
-    return torch.cat([checkpoint(attend_by_blocks, *qkv, bias, part, use_reentrant=False) for *qkv, part in chunks], 1)
+    saving = functools.partial(checkpoint, attend_by_blocks, use_reentrant=False)
+    run: Any = saving if torch.is_grad_enabled() else attend_by_blocks  # its first call makes a slow import
+    return torch.cat([run(*qkv, bias, part) for *qkv, part in chunks], 1)
 
 
 # The encoder -----------------------------------------------------------------------------------
@@ -190,7 +192,7 @@ class Encoder(nn.Module):
         x = x + self.types(types) + self.positions.weight[: mask.shape[1]]
         x = self.norm(dropout(x, p)) if self.config.family == "big_bird" else dropout(self.norm(x), p)
 
-        # A factor on a weight is log(gate) on its logit, and at 1 that has the value and slope of gate - 1.
+        # Scaling a key's weight by gate adds log(gate) to its logit. At gate = 1, gate - 1 has that value and slope.
         bias = torch.where(mask, 0.0 if gate is None else gate - 1, -torch.inf)  # (B, T)
         if not self.config.blocks(mask.shape[1]):
             return self.run_layers(x, bias, 0, p, first_only)

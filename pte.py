@@ -104,7 +104,8 @@ class PtE(Method):
     def prefix(self, example: Example, label: int) -> list[int]:
         """What the writer is made to say before an explanation: "entailment:"."""
         names = self.writer.candidates(example, whole=True)
-        return [*names[min(label, len(names) - 1)][:-1], self.schema.tokenizer.ids("a:")[-1]]
+        name = names[min(label, len(names) - 1)][:-1]  # less END. HANS's "non-entailment" takes the last name
+        return [*name, self.schema.tokenizer.ids("a:")[-1]]  # a lone ":" would come with a space before it
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         # Of several people's explanations, a step takes each row's shortest, or middle, or longest: less padding.

@@ -4,8 +4,8 @@
                            |                                        |
              plausible: does s agree with people?     faithful: is r enough, and is it needed?
 
-The task model's verdict on r reaches the extractor through a gate on each word (model.py) and
-AIMLE's gradient for top-k (aimle.py). docs/method.md follows one example through it.
+x \\ r is the input without the rationale's words. The task model's loss on r and on x \\ r reaches the extractor
+through a gate on each word (model.py), then AIMLE's gradient for top-k (aimle.py). docs/method.md follows an example.
 
 Ghasemi Madani and Minervini, "REFER: An End-to-end Rationale Extraction Framework for Explanation
 Regularization", 2023. Equation numbers are those of the first author's thesis.
@@ -27,12 +27,12 @@ from method import Method, mean
 from model import Encoder
 from settings import Settings
 
-SUFF_MARGIN = 0.1  # m_s: how much lower the loss should be on r than on x
-COMP_MARGIN = 1.0  # m_c: how much higher on x \ r
+SUFF_MARGIN = 0.1  # sufficiency, "r is enough": the loss on r should be this much lower than on x
+COMP_MARGIN = 1.0  # comprehensiveness, "r is needed": the loss on x \ r should be this much higher than on x
 
 
 class REFER(Method):
-    rest_trains_task = False  # it does in the paper: see `task_on_rest`
+    rest_trains_task = False  # whether the loss on x \ r updates the task model's weights: see `task_on_rest`
 
     def __init__(self, encoder: Encoder, schema: Schema, settings: Settings) -> None:
         super().__init__(encoder, schema, settings)
@@ -44,22 +44,22 @@ class REFER(Method):
         return self.extractor(batch)
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
-        a_f, a_p, ks = self.settings.faithfulness, self.settings.plausibility, self.settings.k
+        faithfulness, plausibility, ks = self.settings.faithfulness, self.settings.plausibility, self.settings.k
         on_whole = self.ce(self.task(batch), batch)  # (B,): the cross-entropy against the gold label
         task = mean(on_whole, batch)  # eq. 5.1
         scores = self.extractor(batch)  # (B, W)
         suff = comp = plaus = torch.zeros_like(task)
-        if a_f:
+        if faithfulness:
             for k in ks:
                 r = self.aimle(scores, batch.words, k)  # (B, W): 1 on the top k% of the words, else 0
-                # A deleted word has no gradient, but each word stays in one of these two passes.
+                # Only kept words get a gradient: r's words from the first pass, and the others from the second.
                 on_r = self.ce(self.task(batch, r), batch)
                 on_rest = self.ce(self.task_on_rest(batch, 1 - r), batch)
                 suff = suff + mean(F.relu(on_r - on_whole + SUFF_MARGIN), batch) / len(ks)  # eq. 5.2, 5.3
                 comp = comp + mean(F.relu(on_whole - on_rest + COMP_MARGIN), batch) / len(ks)  # eq. 5.4, 5.5
-        if a_p:
+        if plausibility:
             plaus = plausibility_loss(scores, batch, self.settings.balance)  # eq. 5.6
-        loss = task + a_f * (suff + comp) + a_p * plaus
+        loss = task + faithfulness * (suff + comp) + plausibility * plaus
         return {"loss": loss, "task": task, "suff": suff, "comp": comp, "plaus": plaus}
 
     def task_on_rest(self, batch: Batch, keep: Tensor) -> Tensor:
@@ -73,8 +73,8 @@ class REFER(Method):
 
 
 def plausibility_loss(scores: Tensor, batch: Batch, balance: float) -> Tensor:
-    """Binary cross-entropy against the human highlight. Eq. 5.6 has only its first term, which selects everything."""
-    rated = batch.words & batch.gold.any(1, keepdim=True)  # (B, W); rows with no highlight add nothing
+    """Binary cross-entropy against the human highlight. Eq. 5.6 omits the other words, and so selects them all."""
+    rated = batch.words & batch.gold.any(1, keepdim=True)  # (B, W): the words of the rows that people highlighted
     others = batch.rated_words - batch.gold_words
     weight = (max(1, others) / max(1, batch.gold_words)) ** balance  # at balance 1, both kinds of word weigh the same
     bce = torch.where(batch.gold, -weight * F.logsigmoid(scores), -F.logsigmoid(-scores))
@@ -105,7 +105,7 @@ class TaskModel(nn.Module):
         return self.head(hidden).view(len(batch.rows), -1)
 
     def embed(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """For baselines.py's gradients: the tokens' vectors, which `forward` takes in place of ids, and padding's."""
+        """The vectors of `ids`, and the padding token's. baselines.py passes vectors as ids, for their gradient."""
         pad = 1 if self.encoder.config.family == "roberta" else 0
         return self.encoder.tokens(ids), self.encoder.tokens.weight[pad]
 

@@ -1,7 +1,4 @@
-"""Run a model over examples, and score its answers and rationales beside a random ranking's.
-
-Shapes: N examples, C classes, W words of one example.
-"""
+"""Run a model over examples, and score its answers and rationales beside a random ranking's. C classes, W words."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -116,9 +113,6 @@ def test(model: Method, rows: Sequence[Row], explainers: Explainers) -> list[Pre
     """The predictions behind every figure: at every k, and with the random control."""
     explainers = explainers | {"random": EXPLAINERS["random"]} if explainers else {}
     return predict(model, rows, explainers, sorted({*metrics.AOPC_KS, *model.settings.k}))
-
-
-# Figures ---------------------------------------------------------------------------------------
 
 
 def answers(gold: ndarray, whole: ndarray) -> ndarray:

@@ -53,7 +53,7 @@ class Settings:
     compile: bool = setting(False, "compile the encoder's layers; meant for CUDA", action="store_true")
     save_every: int = setting(500, "steps between checkpoints; each validation writes one too", 1)
 
-    # These have no flag: edit them here, or pass them to `resolve`.
+    # These have no flag: edit them here, or pass them to `resolve`. A new one needs `setting` too.
     patience: int = setting(2, paper=5)  # stop after this many validations in a row with no new best
     layer_decay: float = setting(0.75, paper=1.0)  # each layer learns this much slower than the one above it
     unguided_lr: float = setting(0.25, paper=1.0)  # the extractor's share of lr with no highlights: AIMLE is noisy

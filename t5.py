@@ -64,7 +64,7 @@ class Attention(nn.Module):
         return self.kv(x).unflatten(-1, (2, self.heads, -1)).permute(2, 0, 3, 1, 4)
 
     def forward(self, x: Tensor, kv: Tensor, bias: Tensor, p: float) -> Tensor:
-        # Where an example has several outputs, they are so many more queries on its one input.
+        # x may hold C candidate outputs for each input: (B * C, L, D) is viewed as C * L queries on that input.
         q = self.q(x).view(kv.shape[1], -1, self.heads, kv.shape[-1]).transpose(1, 2)  # (B, H, L, d)
         k, v = kv.unbind()
         context = attend(q, k, v, bias, p, scale=1.0).transpose(1, 2)  # T5 does not divide by sqrt(d)
@@ -142,7 +142,7 @@ class T5(nn.Module):
         return Memory([block.cross.keys(hidden) for block in self.decoder.blocks], padding)
 
     def decode(self, ids: Tensor, memory: Memory, cache: list[Tensor]) -> Tensor:
-        """The output so far, (B, L), less what `cache` holds, to hidden states (B, L, D). B may be a multiple."""
+        """Output ids (B, L) that `cache` lacks, to hidden states (B, L, D). An input may have several outputs."""
         start = cache[0].shape[3] if cache else 0
         bias = self.decoder.position_bias(start, start + ids.shape[1])
         return self.decoder(self.tokens(ids), bias, self.dropout if self.training else 0, memory, cache)
@@ -179,9 +179,9 @@ class T5(nn.Module):
                 memory = Memory([kv[:, live] for kv in memory.kv], memory.bias[live])
             fed = [[START] if finished(row) else outputs[row][start:stop] for row in rows]
             hidden = self.decode(send(fed, memory.bias.device), memory, cache)[:, -1]
-            choosing = [i for i, row in enumerate(rows) if len(outputs[row]) == stop and not finished(row)]
-            best = self.logits(hidden[choosing]).max(-1).indices  # in bf16 on CPU, argmax takes five times as long
-            for i, token in zip(choosing, best.tolist(), strict=True):
-                outputs[rows[i]].append(token)
+            if choosing := [i for i, row in enumerate(rows) if len(outputs[row]) == stop and not finished(row)]:
+                best = self.logits(hidden[choosing]).max(-1).indices  # in bf16 on CPU, argmax takes five times as long
+                for i, token in zip(choosing, best.tolist(), strict=True):
+                    outputs[rows[i]].append(token)
             start, stop = stop, stop + 1
         return [[t for t in out[1 + len(prefix) :] if t != END] for out, prefix in zip(outputs, prefixes, strict=True)]

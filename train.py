@@ -66,13 +66,13 @@ def train(settings: Settings, folder: Path, resume: bool = False) -> None:
 
     started = resume and (folder / runs.CHECKPOINT).exists()
     if not ranks.MAIN:
-        ranks.gather([])  # the others start once the main rank is done, and so find its downloads
+        ranks.gather([])  # under torchrun, the other processes wait here until the main one has downloaded
     dataset = data.load_dataset(settings.dataset, settings.data_dir, settings.seed)
     if not (dataset.train and dataset.val and dataset.test):
         raise UserError(f"{dataset.title} lacks train, val or test rows; to test a run on it, use score.py")
     run = runs.rebuild(folder, settings) if started else runs.new(settings, dataset.labels, *dataset.train[0].shape)
     if ranks.MAIN:
-        ranks.gather([])
+        ranks.gather([])  # it has: let them go on
     train_rows, val_rows, test_rows = (prepare(dataset, split, run) for split in ("train", "val", "test"))
     model, title = run.model, dataset.title
     if model.writes and not any(row.example.explanations for row in train_rows):

@@ -1,9 +1,14 @@
 """What the docs tell people to type works."""
 
+import ast
+import graphlib
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 
+import numpy as np
 import pytest
 
 import baselines
@@ -12,6 +17,7 @@ import explain
 import runs
 import score
 import train
+import walkthrough
 from conftest import ROOT, log, results, train_quickly
 
 PAGES = {path.name: path.read_text("utf-8") for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
@@ -24,7 +30,8 @@ class Reached(Exception):
 @pytest.mark.parametrize("command", [train, explain, score])
 def test_the_commands_parse(monkeypatch, tmp_path, command):
     pattern = rf"(?:python|torchrun.*) {command.__name__}\.py([^#`\n]*)"
-    lines = {line for page in PAGES.values() for line in re.findall(pattern, page) if "--help" not in line}
+    pages = [page for name, page in PAGES.items() if name != "forking.md"]  # its commands are run below
+    lines = {line for page in pages for line in re.findall(pattern, page) if "--help" not in line}
     shutil.copytree(ROOT / "docs", tmp_path / "docs")
     monkeypatch.chdir(tmp_path)
     for name in ("train.train", "runs.load", "runs.describe"):
@@ -48,13 +55,78 @@ def test_the_python_examples(nli_run, tmp_path, monkeypatch, capsys, page):
     assert capsys.readouterr().out.startswith(data.NLI_LABELS)
 
 
-def test_adding_a_method_and_a_data_set(tiny, tmp_path, monkeypatch):
-    monkeypatch.setitem(baselines.METHODS, "agreeing", None)  # so that both are removed afterwards
-    monkeypatch.setitem(data.DATASETS, "moods", None)
+def test_adding_a_method(tiny, tmp_path, monkeypatch):
+    monkeypatch.setitem(baselines.METHODS, "agreeing", None)  # so that it is removed afterwards
     run_python("baselines.md")
-    run_python("data.md")
-    folder = train_quickly(tmp_path, tiny, "moods", "--method", "agreeing")
-    assert log(folder)[0]["extra"] > 0 and runs.load(folder).labels == ("bad", "good")
+    folder = train_quickly(tmp_path, tiny, "toy", "--method", "agreeing", "--max-steps", "2", "--eval-size", "4")
+    assert log(folder)[0]["extra"] > 0 and runs.load(folder).model.settings.method == "agreeing"
+
+
+def fork(number, folder, encoder, *flags):
+    """Apply one of forking.md's diffs to a copy of the source, and run the command below it."""
+    pattern = r"```diff\n--- (\S+)\n(.*?)```\s+python (train\.py.*?)\n"
+    name, diff, command = re.findall(pattern, PAGES["forking.md"], re.DOTALL)[number]
+    old, new = ("".join(line[1:] for line in diff.splitlines(True) if line[0] != sign) for sign in "+-")
+    for path in ROOT.glob("*.py"):
+        shutil.copy(path, folder)
+    source = (folder / name).read_text("utf-8")
+    assert source.count(old) == 1
+    (folder / name).write_text(source.replace(old, new), "utf-8")
+    quick = f"--preset laptop --dtype float32 --lr 1e-2 --out run --encoder {encoder}"
+    subprocess.run([sys.executable, *command.split(), *quick.split(), *flags], cwd=folder, check=True)
+    return folder / "run"
+
+
+def test_forking_a_loss_term(tiny, tmp_path):
+    first = log(fork(0, tmp_path, tiny, "--max-steps", "2", "--eval-size", "4"))[0]
+    expected = first["task"] + first["suff"] + first["comp"] + 2 * first["plaus"] + 0.5 * first["jump"]
+    assert first["jump"] > 0 and first["loss"] == pytest.approx(expected)
+
+
+def test_forking_an_estimator(tiny, keywords, tmp_path):
+    assert results(fork(1, tmp_path, tiny, "--dataset", keywords, "--epochs", "8"))["test"]["auprc"] > 0.8
+
+
+def test_forking_a_data_set(tiny, tmp_path):
+    found = results(fork(2, tmp_path, tiny, "--epochs", "9", "--batch-size", "16"))
+    assert found["dataset"] == "moods" and found["test"]["auprc"] == 1
+
+
+def test_the_walkthrough_follows_the_equations_of_its_page(nli_run, toy):
+    found = walkthrough.follow(runs.load(nli_run, "cpu", "float32"), toy.test[0])
+    x, r, rest = (found["passes"][name][-1] for name in ("x", "r", "rest"))
+    assert found["terms"]["suff"] == pytest.approx(max(0, r - x + 0.1), abs=1e-6)
+    assert found["terms"]["comp"] == pytest.approx(max(0, x - rest + 1), abs=1e-6)
+    s, g, better, worse, gradient = (np.array(found["words"][key]) for key in ("s", "g", "better", "worse", "dL/ds"))
+    step = found["aimle"]["beta"] * np.linalg.norm(s - s.mean()) / np.linalg.norm(g)
+    assert step == pytest.approx(found["aimle"]["lambda"], rel=1e-4)
+    assert gradient == pytest.approx((worse - better) / (2 * step), rel=1e-4)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    """A link like [`delete`](../refer.py) must also name something that the file defines."""
+    for text, target, anchor in re.findall(r"\[([^\]]*)\]\((?!http)([^)#]+)#?([^)]*)\)", PAGES[page]):
+        path = ROOT / ("." if page == "README.md" else "docs") / target
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+        if path.suffix == ".py" and not text.endswith(".py`"):
+            assert re.search(rf"(def|class) {text.strip('`').split('.')[-1]}\b", path.read_text("utf-8")), text
+
+
+def test_imports_run_one_way():
+    ours = {path.stem: ast.parse(path.read_text("utf-8")) for path in ROOT.glob("*.py")}
+    needs = {name: set() for name in ours}
+    for name, tree in ours.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                needs[name] |= {getattr(node, "module", alias.name) for alias in node.names} & ours.keys()
+    graphlib.TopologicalSorter(needs).prepare()  # raises on a cycle
+    assert needs["aimle"] == needs["metrics"] == set()
+    commands = {"train", "score", "explain"}
+    assert not any(needs[name] & commands for name in ours.keys() - commands)
 
 
 def test_the_example_file_trains(tiny, tmp_path):

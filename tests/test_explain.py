@@ -117,6 +117,8 @@ def test_a_moved_run_needs_no_cache_and_colours_a_terminal(keyword_run, tmp_path
     env = {"HOME": str(tmp_path), "PYTHONPATH": str(ROOT)}
     subprocess.run([sys.executable, "-c", code, moved, "so happy"], env=env, stdout=terminal, check=True)
     assert re.search(rb"\[\x1b\[[\d;]+mhappy\x1b\[0m\]", os.read(screen, 999))
+    sparse = [ROOT / "tests/runs/format-1", "happy " * 800, "sad"]
+    subprocess.run([sys.executable, "-c", code, *sparse], env=env, stdout=subprocess.DEVNULL, check=True)
 
 
 def test_mistakes_get_one_line(nli_run, tmp_path):

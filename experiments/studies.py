@@ -1,0 +1,258 @@
+"""The paper's studies: the runs that each needs, and its tables and figure. reproduce.py trains and writes them.
+
+Table and figure numbers are those of the first author's thesis.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+import metrics
+
+
+@dataclass(frozen=True)
+class Run:
+    """How a run differs from the preset's REFER."""
+
+    size: str = "esnli"  # a key of reproduce.SIZES
+    method: str = "refer"
+    faithfulness: float | None = None
+    plausibility: float | None = None
+    estimator: str = "aimle"
+    highlights: float = 1.0
+    seed: int = 0
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {f.name: getattr(self, f.name) for f in fields(self)[1:] if getattr(self, f.name) != f.default}
+
+    @property
+    def name(self) -> str:
+        rest = (f"{key}-{value}" for key, value in self.settings.items() if key != "method")
+        return "-".join([self.size, self.method, *rest])
+
+
+KS = (10, 20, 30, 40, 50, 60, 70, 80, 90)
+OUT_OF_DISTRIBUTION = {
+    "MNLI": "--dataset mnli",
+    "HANS": "--dataset hans",
+    "e-MNLI": "--dataset $REFER_DATA/emnli/emnli.csv",
+    "MNLI-Original": "--dataset $REFER_DATA/mnli-contrast/mnli_contrast_original.jsonl",
+    "MNLI-Contrast": "--dataset $REFER_DATA/mnli-contrast/mnli_contrast_contrast.jsonl",
+    "cad": "--dataset cad",
+}
+SCORES = OUT_OF_DISTRIBUTION | {  # score.py's flags. Every run also has "test", and some "example"
+    "audit": "--audit",
+    "ig": "--audit --explainer ig --steps 20",
+    "validation": "--dataset cose-val",
+    "other k": "--k " + " ".join(map(str, KS)),
+}
+EXAMPLE = ("A man in green pants and blue shirt pushing a cart.", "A woman is smoking a cigarette.")  # Table 6.4's
+EXAMPLE_KS = (20, 30, 40, 50, 60)
+REFER, BARE = Run(), Run(faithfulness=0, plausibility=0)  # with and without the explanation losses
+
+Results = Callable[[Run], dict[str, Any]]  # a run's result file
+
+
+@dataclass(frozen=True)
+class Study:
+    title: str
+    needs: Sequence[tuple[Run, str]]  # runs, and a score of each
+    show: Callable[[Results, Path], str]  # it may draw a figure at the path
+
+    def page(self, results: Results, figure: Path) -> str:
+        first = results(self.needs[0][0])
+        given = first["settings"]
+        length = f"{given['max_steps']} steps" if given["max_steps"] else f"at most {given['epochs']} epochs"
+        how = f"`{given['dataset']}`, {given['encoder']}, {length}, {first['test']['rows']:,} test rows."
+        return f"# {self.title}\n\n{how} `experiments/reproduce.py` wrote this page.\n\n{self.show(results, figure)}\n"
+
+
+# Tables and figures ----------------------------------------------------------------------------
+
+HEADINGS = ["accuracy", "comp", "suff", "token F1", "AUPRC"]
+CONVENTION = "Comp and suff are means over k = 1, 5, 10, 20 and 50. Token F1 is of words, at k = 50."
+
+
+def usual(figures: Mapping[str, Any]) -> list[Any]:
+    return [figures.get(key, "") for key in ("accuracy", "comp", "suff", "token_f1", "auprc")]
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    cells = [[f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in row] for row in rows]
+    return "\n".join("| " + " | ".join(line) + " |" for line in (headings, ["---"] * len(headings), *cells))
+
+
+def draw(path: Path, label: str, ticks: Sequence[Any], series: Mapping[str, Any], bars: bool = False) -> str:
+    figure, places = Figure((8, 4), layout="constrained"), np.arange(len(ticks))
+    axes = figure.subplots()
+    for i, (name, values) in enumerate(series.items()):
+        if bars:
+            axes.bar(places + 0.8 * ((i + 0.5) / len(series) - 0.5), values, 0.8 / len(series), label=name)
+        else:
+            axes.plot(places, values, "o-", label=name)
+    axes.set_xticks(places, map(str, ticks), rotation=35 if bars else 0, ha="right" if bars else "center")
+    axes.set_xlabel(label)
+    figure.legend(loc="outside upper center", ncols=len(series), frameon=False)
+    figure.savefig(path, dpi=90, metadata={"Software": None})
+    return f"![{', '.join(series)} by {label}]({path.name})"
+
+
+# 1. The comparison -----------------------------------------------------------------------------
+
+
+def comparison(size: str, title: str, task: str) -> Study:
+    """The paper's +F and +P are a weight of 1 on faithfulness and on plausibility."""
+    methods = {"AA (IG)": Run(size, "plain")}
+    for suffix, weight in (("", None), ("+P", 1)):
+        methods |= {name.upper() + suffix: Run(size, name, plausibility=weight) for name in ("sgt", "fresh", "a2r")}
+    methods |= {
+        "UNIREX (DLM+P)": Run(size, "unirex-dlm", 0, 1),
+        "UNIREX (DLM+FP)": Run(size, "unirex-dlm", 1, 1),
+        "UNIREX (SLM+FP)": Run(size, "unirex-slm", 1, 1),
+        "REFER+P": Run(size, "refer-paper", 0, 1),
+        "REFER+F": Run(size, "refer-paper", 1, 0),
+        "REFER+FP": Run(size, "refer-paper", 1, 1),
+        "our default": Run(size),
+    }
+    needs = [(run, "ig" if run.method == "plain" else "audit") for run in methods.values()]
+
+    def show(results: Results, figure: Path) -> str:
+        found = [results(run)[score] for run, score in needs]
+        raw = [np.array([figures[key] for figures in found]) for key in ("comp", "suff", "token_f1", "auprc", task)]
+        gains = {name.upper(): values for name, values in metrics.nrg(*raw).items()}
+        audits = [figures["audit"] for figures in found]
+        judged = [f"{a['own']['judge_on_rationale']:.2f} / {a['own']['judge_on_rest']:.2f}" for a in audits]
+        headings = ["", *HEADINGS[1:], task.replace("_f1", " F1"), *gains, "judge on r / rest", "audit"]
+        rows = zip(methods, *raw, *gains.values(), judged, (a["verdict"] for a in audits), strict=True)
+        chance = audits[-1]["random"]
+        note = (
+            f"{CONVENTION} The gains are over these {len(methods)} rows. The judge's accuracy is at k = 50; on random "
+            f"halves it is {chance['judge_on_rationale']:.2f} / {chance['judge_on_rest']:.2f}. "
+            f"Integrated gradients have a completeness gap of {found[0]['completeness_gap']:.1%}."
+        )
+        picture = draw(figure, "method", list(methods), {key: gains[key] for key in ("FNRG", "PNRG", "CNRG")}, True)
+        return "\n\n".join([table(headings, rows), note, picture])
+
+    return Study(title, needs, show)
+
+
+# 2. What the end-to-end gradient buys ----------------------------------------------------------
+
+ABLATIONS = {
+    (method, guided, estimator): [Run("esnli", method, a_f, a_p if guided else 0, estimator, seed=s) for s in range(3)]
+    for method, a_f, a_p in (("refer", None, None), ("refer-paper", 1, 1))
+    for guided, estimator in product((False, True), ("aimle", "none"))
+}
+
+
+def gradient(results: Results, _: Path) -> str:
+    rows = []
+    for (method, guided, estimator), seeds in ABLATIONS.items():
+        tests = [results(run)["test"] for run in seeds]
+        values = np.array([[*usual(test), test["random"]["comp"], test["random"]["suff"]] for test in tests])
+        cells = [f"{mean:.3f} ± {sd:.3f}" for mean, sd in zip(values.mean(0), values.std(0, ddof=1), strict=True)]
+        rows.append([f"`{method}`", "yes" if guided else "no", estimator, *cells])
+    headings = ["method", "highlights", "estimator", *HEADINGS, "random comp", "random suff"]
+    return f"{table(headings, rows)}\n\nMean and standard deviation over three seeds. {CONVENTION}"
+
+
+# 3. Looking closer at REFER --------------------------------------------------------------------
+
+SHARES = {f"{share * 100:g}%": Run(highlights=share) for share in (0.001, 0.01, 0.1, 0.2, 0.5, 1.0)}
+OTHER_K = [(REFER, "other k"), (REFER, "example")]
+GRID = [Run("cose", "refer", a_f, a_p) for a_f, a_p in product((0, 0.5, 1), repeat=2)]
+
+
+def highlights(results: Results, figure: Path) -> str:
+    label, values = "training rows with a highlight", [usual(results(run)["test"]) for run in SHARES.values()]
+    picture = draw(figure, label, list(SHARES), dict(zip(HEADINGS, np.transpose(values), strict=True)))
+    rows = ([share, *row] for share, row in zip(SHARES, values, strict=True))
+    return "\n\n".join([table([label, *HEADINGS], rows), CONVENTION, picture])
+
+
+def weights(results: Results, figure: Path) -> str:
+    label, values = "faithfulness, plausibility", [usual(results(run)["validation"]) for run in GRID]
+    pairs = [f"{run.faithfulness}, {run.plausibility}" for run in GRID]
+    picture = draw(figure, label, pairs, dict(zip(HEADINGS, np.transpose(values), strict=True)), bars=True)
+    rows = ([pair, *row] for pair, row in zip(pairs, values, strict=True))
+    return "\n\n".join([table([label, *HEADINGS], rows), f"These are validation rows. {CONVENTION}", picture])
+
+
+def marked(example: Mapping[str, Any], k: int) -> str:
+    words = [(w["segment"], f"**{w['text']}**" if k in w["selected_at"] else w["text"]) for w in example["words"]]
+    return " / ".join(" ".join(word for segment, word in words if segment == text) for text in (0, 1))
+
+
+def other_k(results: Results, figure: Path) -> str:
+    figures, example = results(REFER)["other k"], results(REFER)["example"]
+    columns = {"token F1": "token_f1", "comp": "comp", "suff": "suff"}
+    series = {name: [figures["by_k"][str(k)][key] for k in KS] for name, key in columns.items()}
+    series["random token F1"] = [figures["random"]["by_k"][str(k)]["token_f1"] for k in KS]
+    shown = table(["k", "an e-SNLI test row, its rationale in bold"], ([k, marked(example, k)] for k in EXAMPLE_KS))
+    numbers = table(["k", *series], zip(KS, *series.values(), strict=True))
+    return "\n\n".join([numbers, draw(figure, "k", KS, series), shown])
+
+
+def example(results: Results, _: Path) -> str:
+    found = {"without": results(BARE)["example"], "with": results(REFER)["example"]}
+    rows = ([name, marked(explained, 30), explained["label"]] for name, explained in found.items())
+    shown = table(["explanation losses", "an e-SNLI test row, a contradiction, at k = 30", "predicted"], rows)
+    return f"{shown}\n\nWithout them nothing trains the extractor, so its choice is arbitrary."
+
+
+def errors(results: Results, _: Path) -> str:
+    test = results(REFER)["test"]
+    rows = ([name, test[name]["rows"], *usual(test[name])[1:]] for name in ("right", "wrong") if name in test)
+    return f"{table(['predictions', 'rows', *HEADINGS[1:]], rows)}\n\n{CONVENTION}"
+
+
+# 4. Out of distribution, and 5. the best run ---------------------------------------------------
+
+SETS = ["test", *OUT_OF_DISTRIBUTION]
+
+
+def ood(results: Results, _: Path) -> str:
+    rows = [
+        ["e-SNLI" if name == "test" else name, figures["rows"], losses, *usual(figures), figures["random"]["comp"]]
+        for name in SETS
+        for losses, run in (("without", BARE), ("with", REFER))
+        if (figures := results(run).get(name))
+    ]
+    note = (
+        "all-MiniLM-L6-v2 saw SNLI and MNLI training pairs in its own training. MNLI-Original and MNLI-Contrast derive "
+        "from SNLI, and the second keeps each row's label from before its edit, so its accuracy means little."
+    )
+    return f"{table(['', 'rows', 'explanation losses', *HEADINGS, 'random comp'], rows)}\n\n{CONVENTION} {note}"
+
+
+def best(results: Results, _: Path) -> str:
+    found = results(Run("best"))
+    test, minutes = found["test"], found["train"]["seconds"] / 60
+    rows = [["here", test["macro_f1"], test["paper"]["token_f1"], test["paper"]["auprc"]]]
+    shown = table(["", "macro F1", "token F1", "AUPRC"], [*rows, ["the paper", 0.9113, 0.8126, 0.8713]])
+    note = f"Accuracy is {test['accuracy']:.4f}. Training took {minutes:.0f} minutes on {found['hardware']}."
+    return f"{shown}\n\nToken F1 and AUPRC are in the paper's convention. {note}"
+
+
+def tested(runs: Iterable[Run], score: str = "test") -> list[tuple[Run, str]]:
+    return [(run, score) for run in runs]
+
+
+STUDIES = {
+    "esnli": comparison("esnli", "Every method on e-SNLI (Table 6.3, Figure 6.1)", "macro_f1"),
+    "cose": comparison("cose", "Every method on CoS-E (Table 6.2)", "accuracy"),
+    "gradient": Study("AIMLE against no estimator", tested(sum(ABLATIONS.values(), [])), gradient),
+    "highlights": Study("Highlights on a share of the rows (Figure 6.3)", tested(SHARES.values()), highlights),
+    "weights": Study("The loss weights on CoS-E (Figure 6.2)", tested(GRID, "validation"), weights),
+    "k": Study("Trained at k = 50, used at other k (Figure 6.4, Table 6.7)", OTHER_K, other_k),
+    "example": Study("With and without the explanation losses (Table 6.4)", tested([REFER, BARE], "example"), example),
+    "errors": Study("Right against wrong predictions (Table 6.1)", tested([REFER]), errors),
+    "ood": Study("Out of distribution (Tables 6.5, 6.6)", list(product((REFER, BARE), SETS)), ood),
+    "best": Study("The best run", tested([Run("best")]), best),
+}
