@@ -29,9 +29,8 @@ from settings import Settings
 IG_STEPS = 50
 AGREEMENT = 0.5  # the weight of SGT's and A2R's divergence
 
-# Explainers: (model, batch) to a score for each word, (B, W) -----------------------------------
 
-
+# Explainers: (model, batch) to a score for each word, (B, W)
 @torch.enable_grad()
 def attribute(task: TaskModel, batch: Batch, trained: bool = False, twice: bool = False) -> tuple[Tensor, Tensor]:
     """The logits, and each word's vectors times the predicted logit's gradient in them, summed over its pieces.
@@ -113,9 +112,8 @@ Explainer = Callable[[Method, Batch], Tensor]
 CONTROLS: dict[str, Explainer] = {"random": random, "gold": gold}  # these ask the model nothing
 EXPLAINERS = {"ig": integrated_gradients, "gxi": gradient_x_input, "loo": leave_one_out, **CONTROLS}
 
-# REFER as printed, and UNIREX (Chan et al. 2022) -----------------------------------------------
 
-
+# REFER as printed, and UNIREX (Chan et al. 2022)
 class PaperREFER(REFER):
     """Equations 5.1 to 5.6 with no remedy, and the authors' settings and one-sided estimator."""
 
@@ -141,9 +139,7 @@ class UnirexSLM(UnirexDLM):
         self.extractor.encoder = encoder
 
 
-# The other baselines ---------------------------------------------------------------------------
-
-
+# The other baselines
 class Baseline(Method):
     """A classifier, explained by gradient x input. --plausibility above 0 gives the paper's +P variant."""
 

@@ -4,6 +4,9 @@ import ctypes
 import functools
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -14,6 +17,7 @@ from files import UserError
 
 # On CPU, torch generates a bf16 kernel for each shape, and by default keeps too few for all our lengths.
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "8192")
+packed: ContextVar[dict[Tensor, Tensor]] = ContextVar("packed")  # within `autocast`: weights as oneDNN lays them out
 
 
 def pick_device(name: str) -> torch.device:
@@ -45,12 +49,27 @@ def send(values: Any, device: str | torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if "cuda" in str(device) else tensor.to(device)
 
 
+@contextmanager
+def autocast(device: str, dtype: str) -> Iterator[None]:
+    """Within this, matrix products run in `dtype`. The weights stay in float32, and must not change."""
+    token = packed.set({})
+    try:
+        with torch.autocast(torch.device(device).type, torch.bfloat16, enabled=dtype == "bfloat16"):
+            yield
+    finally:
+        packed.reset(token)
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """F.linear. With AVX-512, oneDNN's float32 product is up to twice as fast as torch's, but has no gradient."""
-    plain = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu") and not torch.is_grad_enabled()
-    if plain and x.is_cpu and not torch.compiler.is_compiling() and x.numel() and has_bf16(x.device):
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return F.linear(x, weight, bias)
+    """F.linear. Where no gradient is needed and the CPU has AVX-512, oneDNN's own product is up to twice as fast."""
+    inference = not torch.is_grad_enabled() and not torch.compiler.is_compiling() and packed.get(None) is not None
+    if not (inference and x.is_cpu and x.numel() and has_bf16(x.device)):
+        return F.linear(x, weight, bias)
+    if torch.is_autocast_enabled("cpu"):
+        if weight not in packed.get():  # on a few rows, as in decoding, this takes longer than the product
+            packed.get()[weight] = torch.ops.mkldnn._reorder_linear_weight(weight.bfloat16())
+        x, weight = x.bfloat16(), packed.get()[weight]
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
 class Linear(nn.Linear):

@@ -25,10 +25,9 @@ import runs
 import scoring
 from batches import Row, by_length, collate, within_budget
 from files import UserError
-from hardware import release_memory
+from hardware import autocast, release_memory
 from method import Method
 from model import Layer
-from settings import autocast
 
 WARM_UP = 0.1  # the share of the steps over which the learning rate rises; it then falls to 0
 
@@ -67,7 +66,7 @@ class Trainer:
         weight = ranks.WORLD if mine else 0  # DDP averages what we want summed; a rank with no rows only keeps step
         for part in parts:
             with self.shared.no_sync() if self.shared and part is not parts[-1] else nullcontext():
-                with autocast(settings):
+                with autocast(settings.device, settings.dtype):
                     losses = (self.shared or self.model)(collate(part, settings.device, step=rows))
                 (weight * losses["loss"]).backward()
             terms.append(weight * torch.stack(list(losses.values())).detach())
@@ -92,7 +91,7 @@ def validate(model: Method, rows: Sequence[Row]) -> dict[str, Any]:
     settings = model.eval().settings
     if model.stage != list(model.stages)[-1]:  # it cannot answer yet, so its loss decides
         parts = within_budget(sorted(rows, key=lambda row: row.size)[ranks.RANK :: ranks.WORLD], settings.batch_tokens)
-        with autocast(settings):
+        with autocast(settings.device, settings.dtype):
             losses = [model.loss(collate(part, settings.device, rows))["loss"].item() for part in parts]
         return {"score": -sum(ranks.gather(losses))}
     explainers = scoring.pick_explainers(model) if settings.faithfulness or settings.plausibility else {}

@@ -41,9 +41,7 @@ def consistency(right: ndarray, families: Sequence[str]) -> float:
     return 1 - len({family for family, ok in zip(families, right, strict=True) if not ok}) / len(set(families))
 
 
-# Faithfulness: does the model rely on the rationale? -------------------------------------------
-
-
+# Faithfulness: does the model rely on the rationale?
 def comprehensiveness(whole: ndarray, rest: ndarray) -> float:
     """p(x) - p(x without the rationale), of the class predicted on x. Both (N, C). Higher is better."""
     return float(np.take_along_axis(whole - rest, whole.argmax(1)[:, None], 1).mean())
@@ -55,8 +53,6 @@ def sufficiency(whole: ndarray, rationale: ndarray) -> float:
 
 
 # Plausibility: does the rationale agree with people's? Arguments hold one (W,) array an example.
-
-
 def token_f1(selected: Sequence[ndarray], gold: Sequence[ndarray]) -> float:
     return float(np.mean([f1(s, g) for s, g in zip(selected, gold, strict=True)]))
 
@@ -104,9 +100,7 @@ def iou_f1(selected: Sequence[list[range]], gold: Sequence[list[range]]) -> floa
     return ratio(2 * precision * recall, precision + recall)
 
 
-# Explanations in words --------------------------------------------------------------------------
-
-
+# Explanations in words
 def bleu_tokens(text: str) -> list[str]:
     """In lower case, with punctuation and the ends of "isn't" and "it's" split off, as in the Penn Treebank."""
     return re.findall(r"\w+(?=n't)|n't|'\w+|\w+(?:[-/]\w+)*|[^\w\s]", text.lower())

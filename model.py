@@ -135,9 +135,6 @@ def attend_sparsely(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, pattern: Tens
     return torch.cat([run(*qkv, bias, part) for *qkv, part in chunks], 1)
 
 
-# The encoder -----------------------------------------------------------------------------------
-
-
 class Layer(nn.Module):
     """Attention, then a feed-forward; each is added to its input and normalised (post-norm)."""
 

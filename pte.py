@@ -21,10 +21,10 @@ from torch import Tensor, nn
 
 from batches import Batch, Row, Schema, collate, encode, within_budget
 from formats import NO_LABEL, Example
-from hardware import send
+from hardware import autocast, send
 from method import Method, mean
 from refer import delete
-from settings import Settings, autocast
+from settings import Settings
 from t5 import END, T5, Memory
 from tokenizer import FIRST, SECOND, Layout, Tokenizer
 
@@ -136,7 +136,7 @@ class PtE(Method):
     def say(self, rows: Sequence[Row]) -> list[str]:
         """A sentence for each row's given label, whichever the writer would have chosen itself."""
         batches = (collate(part, self.settings.device) for part in within_budget(rows, self.settings.batch_tokens))
-        with autocast(self.settings):
+        with autocast(self.settings.device, self.settings.dtype):
             return [text for b in batches for text in self.write(b, self.writer.read(b), b.labels.tolist())]
 
     def understand(self, batch: Batch, texts: Sequence[str]) -> Tensor:

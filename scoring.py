@@ -19,11 +19,10 @@ from baselines import CONTROLS, EXPLAINERS, IG_STEPS, Explainer, completeness_ga
 from batches import Batch, Row, collate, within_budget
 from files import UserError
 from formats import NON_ENTAILMENT
-from hardware import release_memory
+from hardware import autocast, release_memory
 from method import Method
 from pte import PtE, Sentence
 from refer import delete
-from settings import autocast
 
 OWN = "own"  # the ranking that a method makes itself
 Explainers = dict[str, Explainer]
@@ -101,7 +100,8 @@ def predict(
     settings, predictions = model.eval().settings, []
     order = np.argsort([row.size for row in rows], kind="stable")[ranks.RANK :: ranks.WORLD].tolist()
     bar = tqdm(None, "evaluating", len(order), leave=False, disable=None if ranks.MAIN and not done else True)
-    with autocast(settings), bar, torch.compiler.set_stance("force_eager") if settings.compile else nullcontext():
+    eager = torch.compiler.set_stance("force_eager") if settings.compile else nullcontext()
+    with autocast(settings.device, settings.dtype), bar, eager:
         for n, part in enumerate(within_budget([rows[i] for i in order], settings.batch_tokens), 1):
             predictions += predict_batch(model, collate(part, settings.device), explainers, cuts)
             (done or bar.update)(len(part))

@@ -5,8 +5,6 @@ import math
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-import torch
-
 from aimle import ESTIMATORS
 from data import DATASETS
 from files import UserError
@@ -109,8 +107,3 @@ def resolve(**given: Any) -> Settings:
     given.update(preset=preset, device=str(device), dtype=dtype)
     for_dataset = FOR_DATASET.get((given.get("dataset", Settings.dataset), preset), {})
     return Settings(**PRESETS[preset] | for_dataset | given)
-
-
-def autocast(settings: Settings) -> torch.autocast:
-    """Within this, matrix products run in the run's dtype. The weights stay in float32."""
-    return torch.autocast(torch.device(settings.device).type, torch.bfloat16, enabled=settings.dtype == BF16)

@@ -15,8 +15,9 @@ from transformers import AutoModel
 import data
 import runs
 from batches import collate
+from hardware import autocast
 from scoring import pick_explainers, predict
-from settings import Settings, autocast
+from settings import Settings
 from timing import race
 
 ROWS, STEPS = 16, 50
@@ -39,7 +40,7 @@ def bench(settings: Settings) -> dict[str, Any]:
         for start in range(0, len(rows), size):
             batch = collate(rows[start : start + size], settings.device)
             blank, others = batch.ids.where(batch.word < 0, theirs.config.pad_token_id), (batch.types, batch.mask)
-            with autocast(settings):
+            with autocast(settings.device, settings.dtype):
                 with torch.no_grad():
                     target = logits(batch.ids, *others).argmax(1)
                 method.attribute(batch.ids, blank, target, others, STEPS, internal_batch_size=internal)

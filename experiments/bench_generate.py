@@ -17,8 +17,9 @@ import hub
 import runs
 import t5
 from batches import Batch, collate
+from hardware import autocast
 from pte import LONGEST, EtP
-from settings import Settings, autocast
+from settings import Settings
 from timing import seconds
 
 RUN, BATCH = "runs/measure/esnli-small-etp", 64
@@ -59,7 +60,7 @@ def bench(settings: Settings) -> dict[str, Any]:
         outputs["ours"] += network.generate(network.encode(batch.ids, batch.mask), [prefix] * len(batch.rows), LONGEST)
 
     time = {"transformers": 0.0, "ours": 0.0}
-    with autocast(settings):
+    with autocast(settings.device, settings.dtype):
         for batch in batches:  # they take turns, so that a busy moment hits both
             for job in (transformers, ours):
                 time[job.__name__] += seconds(partial(job, batch), settings)

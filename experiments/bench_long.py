@@ -17,9 +17,10 @@ import runs
 from batches import Schema, collate
 from data import Example
 from formats import Shape
+from hardware import autocast
 from hub import load_encoder
 from model import Encoder
-from settings import Settings, autocast
+from settings import Settings
 from timing import Job, matrix_floor, peak_bytes, race
 from tokenizer import load_tokenizer
 
@@ -67,7 +68,7 @@ def step_memory(encoder: Encoder, settings: Settings) -> float:
     run.model.zero_grad()
 
     def step() -> None:
-        with autocast(settings):
+        with autocast(settings.device, settings.dtype):
             total = loss()["loss"]
         total.backward()
 

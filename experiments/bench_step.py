@@ -24,9 +24,10 @@ import data
 import runs
 from aimle import top_k_percent
 from batches import Batch, Row, by_length, collate, encode
+from hardware import autocast
 from loop import Trainer
 from refer import COMP_MARGIN, SUFF_MARGIN, plausibility_loss
-from settings import FP32, Settings, autocast
+from settings import FP32, Settings
 from timing import matrix_floor, operations, race
 
 PADDED = 125
@@ -70,7 +71,7 @@ class Masked(nn.Module):
             pad = partial(F.pad, pad=(0, PADDED - batch.ids.shape[1]))
             word = pad(batch.word, value=-1)
             batch = replace(batch, ids=pad(batch.ids), types=pad(batch.types), word=word, mask=pad(batch.mask))
-        with autocast(self.settings):
+        with autocast(self.settings.device, self.settings.dtype):
             loss = self.loss(batch)
         if self.authors:
             with torch.no_grad():

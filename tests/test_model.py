@@ -12,7 +12,7 @@ import transformers
 import hub
 from conftest import DISTILROBERTA, MINILM
 from files import UserError
-from hardware import dropout, linear
+from hardware import autocast, dropout, linear
 from hub import load_encoder
 from model import attend
 
@@ -154,9 +154,14 @@ def test_the_fused_kernel_is_told_when_only_the_bias_needs_a_gradient():
 
 
 @pytest.mark.parametrize("shape", [(0, 8), (1, 8), (3, 5, 8), (2, 0, 8)])
-@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.05)])
 @torch.no_grad()
-def test_our_linear_is_torchs(shape, biased):
-    weight, bias = torch.randn(6, 8), torch.randn(6) if biased else None
-    for x in (torch.randn(shape), torch.randn(*shape[:-1], 16)[..., ::2], torch.randn(shape[::-1]).transpose(0, -1)):
-        torch.testing.assert_close(linear(x, weight, bias), torch.nn.functional.linear(x, weight, bias))
+def test_our_linear_is_torchs_and_forgets_old_weights(shape, dtype, tolerance):
+    weight = torch.empty(6, 8)
+    inputs = torch.randn(shape), torch.randn(*shape[:-1], 16)[..., ::2], torch.randn(shape[::-1]).transpose(0, -1)
+    for bias in (None, torch.randn(6)):
+        weight.normal_()
+        with autocast("cpu", dtype):
+            for x in inputs:
+                expected = torch.nn.functional.linear(x, weight, bias)
+                torch.testing.assert_close(linear(x, weight, bias), expected, atol=tolerance, rtol=tolerance)

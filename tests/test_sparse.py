@@ -15,9 +15,9 @@ from batches import collate, encode
 from conftest import DISTILROBERTA, MINILM, real_file
 from data import Example
 from files import UserError
+from hardware import autocast
 from hub import load_encoder
 from model import Encoder, attend_sparsely, block_pattern, draw_pattern
-from settings import autocast
 
 SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
 
@@ -168,7 +168,7 @@ def test_faithfulness_reaches_the_extractor_through_sparse_attention(big_bird, t
     texts = [" ".join(example.texts[0] for example in toy.train[:n]) for n in (200, 180)]
     rows = [encode(Example((text,), 1), run.tokenizer, 4096) for text in texts]
     assert min(len(row.gold) for row in rows) > 2 * 704  # so both halves are sparse too
-    with autocast(run.model.settings):
+    with autocast(run.model.settings.device, run.model.settings.dtype):
         loss = run.model.train().loss(collate(rows, device))["loss"]
     loss.backward()
     gradient = run.model.extractor.head.weight.grad
