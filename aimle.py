@@ -56,7 +56,7 @@ class AIMLE(nn.Module):
         # Both passes get the same noise: only then is a flipped choice due to the nudge alone.
         s = scores.detach().float()
         noisy = s - self.noise * (-torch.rand_like(s).clamp(min=1e-20).log()).log()  # Gumbel
-        zero = (scores - s).nan_to_num(0)  # it adds nothing, but leads back to the scores
+        zero = (scores.float() - s).nan_to_num(0)  # it adds nothing, but leads back to the scores
         if zero.requires_grad:  # on that way back, our estimate of dL/ds takes the place of g = dL/dr
             zero.register_hook(lambda g: self.gradient(s, noisy, candidates, percent, g))
         return top_k_percent(noisy, candidates, percent) + zero

@@ -30,6 +30,7 @@ def pick_device(name: str) -> torch.device:
     return device
 
 
+@functools.cache
 def has_bf16(device: torch.device) -> bool:
     """Whether the hardware computes in bfloat16. Emulated, it is slower than float32."""
     if device.type == "cuda":
@@ -63,7 +64,8 @@ def autocast(device: str, dtype: str) -> Iterator[None]:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """F.linear. Where no gradient is needed and the CPU has AVX-512, oneDNN's own product is up to twice as fast."""
     inference = not torch.is_grad_enabled() and not torch.compiler.is_compiling() and packed.get(None) is not None
-    if not (inference and x.is_cpu and x.numel() and has_bf16(x.device)):
+    usual = isinstance(weight, nn.Parameter) and x.numel() and x.dtype != torch.float64
+    if not (inference and usual and x.is_cpu and has_bf16(x.device)):
         return F.linear(x, weight, bias)
     if torch.is_autocast_enabled("cpu"):
         if weight not in packed.get():  # on a few rows, as in decoding, this takes longer than the product

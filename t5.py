@@ -164,8 +164,8 @@ class T5(nn.Module):
     @torch.no_grad()
     def generate(self, memory: Memory, prefixes: list[list[int]], limit: int) -> list[list[int]]:
         """Greedily, what follows each row's prefix: up to END, which is left out, or `limit` tokens."""
-        if memory.bias.is_cpu:  # or `attend` would convert it at every step
-            memory = Memory([kv.contiguous().float() for kv in memory.kv], memory.bias)
+        dtype = torch.float32 if memory.bias.is_cpu else memory.kv[0].dtype  # or `attend` would convert at every step
+        memory = Memory([kv.new_empty(kv.shape, dtype=dtype).copy_(kv) for kv in memory.kv], memory.bias)
         outputs = [[START, *prefix] for prefix in prefixes]
         rows, cache = list(range(len(outputs))), list[Tensor]()  # `rows` are those still in the tensors
         start, stop = 0, min(map(len, outputs))  # the tokens to feed: first all that every row has, then one at a time
@@ -174,12 +174,16 @@ class T5(nn.Module):
             return outputs[row][-1] == END or len(outputs[row]) > len(prefixes[row]) + limit
 
         while live := [i for i, row in enumerate(rows) if not finished(row)]:
-            if len(live) <= 0.8 * len(rows):  # dropping rows copies the whole cache, so we wait until it pays
-                rows, cache = [rows[i] for i in live], [kv[:, live] for kv in cache]
-                memory = Memory([kv[:, live] for kv in memory.kv], memory.bias[live])
-            fed = [[START] if finished(row) else outputs[row][start:stop] for row in rows]
+            if (n := len(live)) < len(rows):  # the last live rows take the places of finished ones: little to copy
+                order = [live.pop() if finished(rows[i]) else i for i in range(n)]
+                moved = send([(i, j) for i, j in enumerate(order) if i != j], memory.bias.device).long().view(-1, 2)
+                for kv in (*cache, *memory.kv):
+                    kv[:, moved[:, 0]] = kv[:, moved[:, 1]]
+                rows, cache = [rows[i] for i in order], [kv[:, :n] for kv in cache]
+                memory = Memory([kv[:, :n] for kv in memory.kv], memory.bias[order])
+            fed = [outputs[row][start:stop] for row in rows]
             hidden = self.decode(send(fed, memory.bias.device), memory, cache)[:, -1]
-            if choosing := [i for i, row in enumerate(rows) if len(outputs[row]) == stop and not finished(row)]:
+            if choosing := [i for i, row in enumerate(rows) if len(outputs[row]) == stop]:  # past their prefix
                 best = self.logits(hidden[choosing]).max(-1).indices  # in bf16 on CPU, argmax takes five times as long
                 for i, token in zip(choosing, best.tolist(), strict=True):
                     outputs[rows[i]].append(token)

@@ -11,8 +11,8 @@ One that was interrupted goes on from its checkpoint. studies.py says what each 
 import argparse
 import json
 import os
+import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, replace
 from functools import partial
 from multiprocessing import get_context
@@ -27,10 +27,10 @@ import record
 import runs
 import score
 import train
+from baselines import PaperREFER
 from explain import Explainer
-from files import command, existing, notice, write_text
-from settings import flag_name
-from studies import EXAMPLE, EXAMPLE_KS, SCORES, STUDIES, Run
+from files import UserError, command, existing, notice, write_text
+from studies import EXAMPLE_KS, EXAMPLES, SCORES, STUDIES, Run
 
 SIZES: dict[str, dict[str, dict[str, Any]]] = {
     "laptop": {  # the steps are about four minutes of REFER on 2 cores
@@ -40,6 +40,10 @@ SIZES: dict[str, dict[str, dict[str, Any]]] = {
     },
     "paper": {"esnli": {"dataset": "esnli"}, "cose": {"dataset": "cose"}, "best": {"dataset": "esnli"}},
 }
+
+
+# The paper's methods differ in nothing but the method: all have `refer-paper`'s values for these.
+AS_PRINTED = {name: PaperREFER.defaults[name] for name in ("smoothing", "balance", "unguided_lr")}
 
 
 def cose_val(data_dir: Path) -> data.Dataset:
@@ -57,15 +61,28 @@ def result_name(run: Run, preset: str) -> str:
     return f"{preset}/runs/{replace(run, size=same).name}"
 
 
+def given(run: Run, preset: str) -> dict[str, Any]:
+    return {"preset": preset} | SIZES[preset][run.size] | run.settings | (AS_PRINTED if run.method != "refer" else {})
+
+
 def saved(run: Run, preset: str) -> dict[str, Any]:
     path = record.RESULTS / f"{result_name(run, preset)}.json"
-    return json.loads(path.read_text()) if path.exists() else {}
+    found = json.loads(path.read_text()) if path.exists() else {}
+    for name, value in given(run, preset).items():
+        if found and (was := found["settings"][name]) != value:
+            raise UserError(f"{path} has {name} {was}, not {value}; delete it, and its folder in runs/{preset}")
+    return found
 
 
-def missing(run: Run, preset: str) -> list[str]:
+def wanted(run: Run, preset: str) -> list[str]:
     """The scores that any study wants of a run. They are all taken at once, while its weights are at hand."""
-    wanted = {name for study in STUDIES.values() for other, name in study.needs if other == run} | {"test"}
-    return sorted(name for name in wanted - saved(run, preset).keys() if has_data(name))
+    needs = [need for study in STUDIES.values() for need in study.needs]
+    names = {name for other, name in needs if result_name(other, preset) == result_name(run, preset)}
+    return sorted(filter(has_data, names | {"test"}))
+
+
+def done(run: Run, preset: str) -> bool:
+    return saved(run, preset).keys() >= set(wanted(run, preset))
 
 
 def has_data(name: str) -> bool:
@@ -77,8 +94,8 @@ def has_data(name: str) -> bool:
 def take_score(name: str, folder: Path) -> dict[str, Any]:
     if name == "test":
         return json.loads((folder / runs.METRICS).read_text())["test"]
-    if name == "example":
-        return Explainer(folder, k=EXAMPLE_KS)(*EXAMPLE).as_dict()
+    if name in EXAMPLES:
+        return Explainer(folder, k=EXAMPLE_KS)(*EXAMPLES[name]).as_dict()
     flags = [str(existing(Path(os.path.expandvars(w)))) if w.startswith("$") else w for w in SCORES[name].split()]
     if rows := runs.describe(folder)[0].eval_size:
         flags += ["--eval-size", str(rows)]
@@ -93,17 +110,34 @@ def take_score(name: str, folder: Path) -> dict[str, Any]:
 
 def complete(run: Run, preset: str) -> None:
     """Train a run, unless its folder holds it, and record its scores."""
-    name, given = result_name(run, preset), {"preset": preset} | SIZES[preset][run.size] | run.settings
-    folder, flags = Path("runs", preset, Path(name).name), [f"{flag_name(key)}={value}" for key, value in given.items()]
-    found, names = saved(run, preset), missing(run, preset)
-    if not (folder / runs.METRICS).exists():  # the figures of one file must all come from the same weights
-        found, names = {}, sorted({*names, *found.keys() & {*SCORES, "test", "example"}})
-    train.main([*flags, "--out", str(folder), "--resume"])
-    settings, training = runs.describe(folder)[0], json.loads((folder / runs.METRICS).read_text())["train"]
-    about = {"command": " ".join(["train.py", *flags]), "settings": asdict(settings), "train": training}
-    scores = {name: take_score(name, folder) for name in names if has_data(name)}
+    name, found = result_name(run, preset), saved(run, preset)
+    folder = Path("runs", preset, Path(name).name)
+    train.train(settings := runs.settings_for(folder, True, given(run, preset)), folder, resume=True)
+    training = json.loads((folder / runs.METRICS).read_text())["train"]
+    if found.get("train") != training:  # the figures of one file must all come from the same weights
+        last_step = json.loads((folder / runs.LOG).read_text().splitlines()[-1])
+        found = {"settings": asdict(settings), "train": training, "beta": last_step.get("beta")}
+    scores = {key: take_score(key, folder) for key in wanted(run, preset) if key not in found}
     rounded = json.loads(json.dumps(scores), parse_float=lambda number: round(float(number), 4))
-    record.record(name, settings.device, about | found | rounded)
+    record.record(name, settings.device, found | rounded)
+
+
+def attempt(run: Run, preset: str) -> None:
+    """One run that fails, say by a loss that is not finite, should not cost the night's others."""
+    try:
+        complete(run, preset)
+    except (UserError, SystemExit) as error:  # score.py ends with the latter
+        if getattr(error, "code", None) == 130:
+            raise KeyboardInterrupt from error
+        notice(f"{run.name} failed: {error}")
+
+
+def write_page(name: str, preset: str) -> None:
+    study, page = STUDIES[name], record.RESULTS / preset / f"{name}.md"
+    for absent in sorted({needed for _, needed in study.needs if not has_data(needed)}):
+        notice(f"{name}: there is no {SCORES[absent].split()[-1]}, so {absent} is not scored")
+    write_text(page, study.page(partial(saved, preset=preset), page.with_suffix(".png")))
+    print(f"\n{page.read_text()}")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -115,24 +149,25 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if unknown := [name for name in args.studies if name not in STUDIES]:
         parser.error(f"no study is called {unknown[0]}; choose from {', '.join(STUDIES)}")
-    chosen = {name: STUDIES[name] for name in args.studies or STUDIES}
-    needed = {result_name(run, args.preset): run for study in chosen.values() for run, _ in study.needs}
-    left, job = [run for run in needed.values() if missing(run, args.preset)], partial(complete, preset=args.preset)
-    print(f"{len(needed) - len(left)} of {len(needed)} runs are done")
+    chosen, preset = args.studies or list(STUDIES), args.preset
+    needed = {result_name(run, preset): run for name in chosen for run, _ in STUDIES[name].needs}
 
     with command("interrupted; the same command goes on from here"):
-        if args.workers > 1:
+        left = [run for run in needed.values() if not done(run, preset)]
+        print(f"{len(needed) - len(left)} of {len(needed)} runs are done", flush=True)
+        shared = [run for run in left if args.workers > 1 and run.size != "best"]  # that one is timed on every core
+        if shared:
             threads = (max(1, torch.get_num_threads() // args.workers),)
-            with ProcessPoolExecutor(args.workers, get_context("spawn"), torch.set_num_threads, threads) as pool:
-                list(pool.map(job, left))
-        else:
-            list(map(job, left))
-        for name, study in chosen.items():
-            for absent in {wanted for run, wanted in study.needs if wanted not in saved(run, args.preset)}:
-                notice(f"{name}: left out {absent}, which needs {SCORES[absent].split()[-1]}")
-            page = record.RESULTS / args.preset / f"{name}.md"
-            write_text(page, study.page(partial(saved, preset=args.preset), page.with_suffix(".png")))
-            print(f"\n{page.read_text()}")
+            with get_context("spawn").Pool(args.workers, torch.set_num_threads, threads, maxtasksperchild=1) as pool:
+                pool.map(partial(attempt, preset=preset), shared, chunksize=1)
+        for run in left:
+            if run not in shared:
+                attempt(run, preset)
+        whole = [name for name in chosen if all(done(run, preset) for run, _ in STUDIES[name].needs)]
+        for name in whole:
+            write_page(name, preset)
+    if whole != chosen:
+        sys.exit(f"error: a run failed, so there is no page for {', '.join(n for n in chosen if n not in whole)}")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import metrics
+from settings import MINILM
 
 
 @dataclass(frozen=True)
@@ -46,13 +47,16 @@ OUT_OF_DISTRIBUTION = {
     "MNLI-Contrast": "--dataset $REFER_DATA/mnli-contrast/mnli_contrast_contrast.jsonl",
     "cad": "--dataset cad",
 }
-SCORES = OUT_OF_DISTRIBUTION | {  # score.py's flags. Every run also has "test", and some "example"
+SCORES = OUT_OF_DISTRIBUTION | {  # score.py's flags. Every run also has "test"
     "audit": "--audit",
     "ig": "--audit --explainer ig --steps 20",
     "validation": "--dataset cose-val",
     "other k": "--k " + " ".join(map(str, KS)),
 }
-EXAMPLE = ("A man in green pants and blue shirt pushing a cart.", "A woman is smoking a cigarette.")  # Table 6.4's
+EXAMPLES = {  # the e-SNLI test rows of Tables 6.4 and 6.7, to be explained
+    "cart": ("A man in green pants and blue shirt pushing a cart.", "A woman is smoking a cigarette."),
+    "mug": ("a woman wearing a pink tank top holding a mug of liquid", "A woman in a blue tank top holding a car."),
+}
 EXAMPLE_KS = (20, 30, 40, 50, 60)
 REFER, BARE = Run(), Run(faithfulness=0, plausibility=0)  # with and without the explanation losses
 
@@ -66,10 +70,10 @@ class Study:
     show: Callable[[Results, Path], str]  # it may draw a figure at the path
 
     def page(self, results: Results, figure: Path) -> str:
-        first = results(self.needs[0][0])
-        given = first["settings"]
+        run, score = self.needs[0]
+        given, rows = results(run)["settings"], results(run)[score].get("rows")
         length = f"{given['max_steps']} steps" if given["max_steps"] else f"at most {given['epochs']} epochs"
-        how = f"`{given['dataset']}`, {given['encoder']}, {length}, {first['test']['rows']:,} test rows."
+        how = f"`{given['dataset']}`, {given['encoder']}, {length}" + (f", scored on {rows:,} rows." if rows else ".")
         return f"# {self.title}\n\n{how} `experiments/reproduce.py` wrote this page.\n\n{self.show(results, figure)}\n"
 
 
@@ -77,6 +81,13 @@ class Study:
 
 HEADINGS = ["accuracy", "comp", "suff", "token F1", "AUPRC"]
 CONVENTION = "Comp and suff are means over k = 1, 5, 10, 20 and 50. Token F1 is of words, at k = 50."
+UNTRAINED = "Without the explanation losses nothing trains the extractor, so its ranking is arbitrary."
+
+
+def betas(results: Results, paper: Run, ours: Run) -> str:
+    """The authors' beta starts at 0 and moves by 0.0001 a backward pass, which a short run may not be enough for."""
+    theirs, default = (results(run)["beta"] for run in (paper, ours))
+    return f"AIMLE's beta ended at {theirs:.3f} with the authors' settings, and at {default:.2f} with ours."
 
 
 def usual(figures: Mapping[str, Any]) -> list[Any]:
@@ -134,7 +145,8 @@ def comparison(size: str, title: str, task: str) -> Study:
         note = (
             f"{CONVENTION} The gains are over these {len(methods)} rows. The judge's accuracy is at k = 50; on random "
             f"halves it is {chance['judge_on_rationale']:.2f} / {chance['judge_on_rest']:.2f}. "
-            f"Integrated gradients have a completeness gap of {found[0]['completeness_gap']:.1%}."
+            f"Integrated gradients have a completeness gap of {found[0]['completeness_gap']:.1%}. FRESH and A2R have "
+            f"suff 0 by construction. {betas(results, methods['REFER+FP'], methods['our default'])}"
         )
         picture = draw(figure, "method", list(methods), {key: gains[key] for key in ("FNRG", "PNRG", "CNRG")}, True)
         return "\n\n".join([table(headings, rows), note, picture])
@@ -159,13 +171,14 @@ def gradient(results: Results, _: Path) -> str:
         cells = [f"{mean:.3f} ± {sd:.3f}" for mean, sd in zip(values.mean(0), values.std(0, ddof=1), strict=True)]
         rows.append([f"`{method}`", "yes" if guided else "no", estimator, *cells])
     headings = ["method", "highlights", "estimator", *HEADINGS, "random comp", "random suff"]
-    return f"{table(headings, rows)}\n\nMean and standard deviation over three seeds. {CONVENTION}"
+    note = betas(results, *(ABLATIONS[method, False, "aimle"][0] for method in ("refer-paper", "refer")))
+    return f"{table(headings, rows)}\n\nMean and standard deviation over three seeds. {CONVENTION} {note}"
 
 
 # 3. Looking closer at REFER --------------------------------------------------------------------
 
-SHARES = {f"{share * 100:g}%": Run(highlights=share) for share in (0.001, 0.01, 0.1, 0.2, 0.5, 1.0)}
-OTHER_K = [(REFER, "other k"), (REFER, "example")]
+SHARES = {"0%": Run(plausibility=0)} | {f"{100 * x:g}%": Run(highlights=x) for x in (0.001, 0.01, 0.1, 0.2, 0.5, 1)}
+OTHER_K = [(REFER, "other k"), (REFER, "mug")]
 GRID = [Run("cose", "refer", a_f, a_p) for a_f, a_p in product((0, 0.5, 1), repeat=2)]
 
 
@@ -173,7 +186,8 @@ def highlights(results: Results, figure: Path) -> str:
     label, values = "training rows with a highlight", [usual(results(run)["test"]) for run in SHARES.values()]
     picture = draw(figure, label, list(SHARES), dict(zip(HEADINGS, np.transpose(values), strict=True)))
     rows = ([share, *row] for share, row in zip(SHARES, values, strict=True))
-    return "\n\n".join([table([label, *HEADINGS], rows), CONVENTION, picture])
+    note = "Above 0%, all the validation highlights help to choose the weights, and the extractor has its full lr."
+    return "\n\n".join([table([label, *HEADINGS], rows), f"{CONVENTION} {note}", picture])
 
 
 def weights(results: Results, figure: Path) -> str:
@@ -190,7 +204,7 @@ def marked(example: Mapping[str, Any], k: int) -> str:
 
 
 def other_k(results: Results, figure: Path) -> str:
-    figures, example = results(REFER)["other k"], results(REFER)["example"]
+    figures, example = results(REFER)["other k"], results(REFER)["mug"]
     columns = {"token F1": "token_f1", "comp": "comp", "suff": "suff"}
     series = {name: [figures["by_k"][str(k)][key] for k in KS] for name, key in columns.items()}
     series["random token F1"] = [figures["random"]["by_k"][str(k)]["token_f1"] for k in KS]
@@ -200,10 +214,10 @@ def other_k(results: Results, figure: Path) -> str:
 
 
 def example(results: Results, _: Path) -> str:
-    found = {"without": results(BARE)["example"], "with": results(REFER)["example"]}
+    found = {"without": results(BARE)["cart"], "with": results(REFER)["cart"]}
     rows = ([name, marked(explained, 30), explained["label"]] for name, explained in found.items())
     shown = table(["explanation losses", "an e-SNLI test row, a contradiction, at k = 30", "predicted"], rows)
-    return f"{shown}\n\nWithout them nothing trains the extractor, so its choice is arbitrary."
+    return f"{shown}\n\n{UNTRAINED}"
 
 
 def errors(results: Results, _: Path) -> str:
@@ -218,17 +232,19 @@ SETS = ["test", *OUT_OF_DISTRIBUTION]
 
 
 def ood(results: Results, _: Path) -> str:
-    rows = [
-        ["e-SNLI" if name == "test" else name, figures["rows"], losses, *usual(figures), figures["random"]["comp"]]
-        for name in SETS
-        for losses, run in (("without", BARE), ("with", REFER))
-        if (figures := results(run).get(name))
-    ]
+    rows = []
+    for name, (losses, run) in product(SETS, (("without", BARE), ("with", REFER))):
+        if figures := results(run).get(name):
+            others = figures["random"]["comp"], figures["macro_f1"], figures.get("consistency", "")
+            rows.append(["e-SNLI" if name == "test" else name, figures["rows"], losses, *usual(figures), *others])
+    headings = ["", "rows", "explanation losses", *HEADINGS, "random comp", "macro F1", "consistency"]
     note = (
-        "all-MiniLM-L6-v2 saw SNLI and MNLI training pairs in its own training. MNLI-Original and MNLI-Contrast derive "
-        "from SNLI, and the second keeps each row's label from before its edit, so its accuracy means little."
+        f"{CONVENTION} {UNTRAINED} MNLI-Original and MNLI-Contrast derive from SNLI, and the second keeps each row's "
+        "label from before its edit, so its accuracy means little."
     )
-    return f"{table(['', 'rows', 'explanation losses', *HEADINGS, 'random comp'], rows)}\n\n{CONVENTION} {note}"
+    if results(REFER)["settings"]["encoder"] == MINILM:
+        note += " all-MiniLM-L6-v2 saw SNLI and MNLI training pairs in its own training."
+    return f"{table(headings, rows)}\n\n{note}"
 
 
 def best(results: Results, _: Path) -> str:
@@ -251,7 +267,7 @@ STUDIES = {
     "highlights": Study("Highlights on a share of the rows (Figure 6.3)", tested(SHARES.values()), highlights),
     "weights": Study("The loss weights on CoS-E (Figure 6.2)", tested(GRID, "validation"), weights),
     "k": Study("Trained at k = 50, used at other k (Figure 6.4, Table 6.7)", OTHER_K, other_k),
-    "example": Study("With and without the explanation losses (Table 6.4)", tested([REFER, BARE], "example"), example),
+    "example": Study("With and without the explanation losses (Table 6.4)", tested([REFER, BARE], "cart"), example),
     "errors": Study("Right against wrong predictions (Table 6.1)", tested([REFER]), errors),
     "ood": Study("Out of distribution (Tables 6.5, 6.6)", list(product((REFER, BARE), SETS)), ood),
     "best": Study("The best run", tested([Run("best")]), best),

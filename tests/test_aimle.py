@@ -143,3 +143,10 @@ def test_file_stands_alone(name, monkeypatch):
     for ours in ROOT.glob("*.py"):
         monkeypatch.setitem(sys.modules, ours.stem, None)  # importing it now raises
     assert runpy.run_path(str(ROOT / f"{name}.py"))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+def test_the_selection_is_exactly_0_or_1_in_training(dtype):
+    scores, candidates = torch.randn(4, 8, dtype=dtype), torch.arange(8).expand(4, -1) < 6
+    r = AIMLE()(scores.masked_fill(~candidates, -torch.inf).requires_grad_(), candidates, 50)
+    assert r.unique().tolist() == [0, 1] and r.sum() == 12

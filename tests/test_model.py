@@ -157,7 +157,7 @@ def test_the_fused_kernel_is_told_when_only_the_bias_needs_a_gradient():
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.05)])
 @torch.no_grad()
 def test_our_linear_is_torchs_and_forgets_old_weights(shape, dtype, tolerance):
-    weight = torch.empty(6, 8)
+    weight = torch.nn.Parameter(torch.empty(6, 8))
     inputs = torch.randn(shape), torch.randn(*shape[:-1], 16)[..., ::2], torch.randn(shape[::-1]).transpose(0, -1)
     for bias in (None, torch.randn(6)):
         weight.normal_()

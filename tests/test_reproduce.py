@@ -10,7 +10,8 @@ import record
 import reproduce
 import studies
 import train
-from conftest import QUESTIONS
+from conftest import QUESTIONS, refusal
+from files import UserError
 
 
 @pytest.fixture
@@ -33,17 +34,19 @@ def test_each_run_is_trained_once_and_each_study_written(small, monkeypatch, cap
     trained, real = [], train.fit
     monkeypatch.setattr(train, "fit", lambda model, *rest: trained.append(model.settings) or real(model, *rest))
     reproduce.main(["ood"])
-    assert len(trained) == 3 and "left out e-MNLI" in capsys.readouterr().err  # two runs, and the judge
+    assert len(trained) == 3 and "e-MNLI is not scored" in capsys.readouterr().err  # two runs, and the judge
     reproduce.main([])
     files = [json.loads(path.read_text()) for path in small.glob("runs/*.json")]
     assert len(set(trained)) == len(trained) == len(files) + 2  # a judge for each data set
     assert all({"commit", "hardware", "settings", "test"} <= found.keys() for found in files)
+    papers = [found["settings"] for found in files if found["settings"]["method"] != "refer"]
+    assert {(s["smoothing"], s["balance"], s["unguided_lr"], s["max_steps"]) for s in papers} == {(0, 1, 1, 1)}
     pages = {name: (small / f"{name}.md").read_text() for name in studies.STUDIES}
     assert pages["esnli"].count("\n| ") == 2 + 14 and pages["gradient"].count("±") == 8 * 7
-    assert "1 steps, 3 test rows" in pages["esnli"] and (small / "esnli.png").stat().st_size
+    assert "1 steps, scored on 3 rows" in pages["esnli"] and (small / "esnli.png").stat().st_size
     assert all(found["validation"]["rows"] == 1 for found in files if "validation" in found)
 
-    monkeypatch.setattr(train, "main", None)
+    monkeypatch.setattr(train, "train", None)
     reproduce.main([])
     assert pages == {name: (small / f"{name}.md").read_text() for name in studies.STUDIES}
 
@@ -58,5 +61,24 @@ def test_a_file_that_arrives_later_is_scored_on_the_same_weights(small, tmp_path
     assert after.pop("e-MNLI")["rows"] == 1 and after == before
 
 
-def test_the_paper_preset_trains_its_best_run_once():
-    assert reproduce.result_name(studies.Run("best"), "paper") == reproduce.result_name(studies.REFER, "paper")
+def test_results_of_another_size_are_refused(small, monkeypatch):
+    reproduce.main(["errors"])
+    monkeypatch.setitem(reproduce.SIZES["laptop"]["esnli"], "max_steps", 2)
+    assert "has max_steps 1, not 2" in refusal(["errors"], reproduce)
+
+
+def test_a_failed_run_does_not_stop_the_others(small, monkeypatch):
+    def fit(model, *rest, real=train.fit):
+        if not model.settings.faithfulness and model.settings.method == "refer":
+            raise UserError("not finite")
+        return real(model, *rest)
+
+    monkeypatch.setattr(train, "fit", fit)
+    assert "no page for example" in refusal(["example", "errors"], reproduce)
+    assert [path.name for path in small.glob("*.md")] == ["errors.md"]
+
+
+def test_at_the_papers_size_the_best_run_is_the_default_one():
+    best = studies.Run("best")
+    assert reproduce.result_name(best, "paper") == reproduce.result_name(studies.REFER, "paper")
+    assert "audit" in reproduce.wanted(best, "paper")
