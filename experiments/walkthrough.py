@@ -15,7 +15,10 @@ from aimle import top_k_percent
 from batches import collate
 from record import record
 from refer import REFER
-from studies import EXAMPLES, table
+from studies import table
+
+# Short, and one on which the extractor errs, so that both faithfulness losses have something to teach it.
+TEXTS = ("Asian people about to perform animal balloons.", "people make balloons")
 
 
 def follow(run: runs.Run, example: data.Example) -> dict[str, Any]:
@@ -47,7 +50,7 @@ def follow(run: runs.Run, example: data.Example) -> dict[str, Any]:
 
 def main() -> None:
     run = runs.load(sys.argv[1] if len(sys.argv) == 2 else sys.exit(__doc__), "cpu", "float32")
-    found = follow(run, next(e for e in data.load_test("esnli-small", run.labels) if e.texts == EXAMPLES["cart"]))
+    found = follow(run, next(e for e in data.load_test("esnli-small", run.labels) if e.texts == TEXTS))
     print(table(list(found["words"]), zip(*found["words"].values(), strict=True)), end="\n\n")
     print(table(["input", *run.labels, "CE"], ([name, *row] for name, row in found["passes"].items())), end="\n\n")
     print(found["terms"], found["aimle"], sep="\n")
