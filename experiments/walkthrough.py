@@ -15,7 +15,7 @@ from aimle import top_k_percent
 from batches import collate
 from record import record
 from refer import REFER
-from studies import table
+from report import columns
 
 # Short, and one on which the extractor errs, so that both faithfulness losses have something to teach it.
 TEXTS = ("Asian people about to perform animal balloons.", "people make balloons")
@@ -51,8 +51,9 @@ def follow(run: runs.Run, example: data.Example) -> dict[str, Any]:
 def main() -> None:
     run = runs.load(sys.argv[1] if len(sys.argv) == 2 else sys.exit(__doc__), "cpu", "float32")
     found = follow(run, next(e for e in data.load_test("esnli-small", run.labels) if e.texts == TEXTS))
-    print(table(list(found["words"]), zip(*found["words"].values(), strict=True)), end="\n\n")
-    print(table(["input", *run.labels, "CE"], ([name, *row] for name, row in found["passes"].items())), end="\n\n")
+    (heading, words), *by_word = found["words"].items()
+    for headings, rows in (([heading, *words], by_word), (["input", *run.labels, "CE"], found["passes"].items())):
+        print(columns([headings, *([name, *(f"{x:.3g}" for x in row)] for name, row in rows)]), end="\n\n")
     print(found["terms"], found["aimle"], sep="\n")
     record("walkthrough", "cpu", found)
 
