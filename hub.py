@@ -17,6 +17,7 @@ from t5 import T5, T5Config
 REFETCH = "delete it and fetch it again"
 JOINED = {"qkv": ("query", "key", "value"), "kv": ("k", "v"), "wi": ("wi_0", "wi_1")}  # faster as one product
 DTYPES = {"F64": torch.double, "F32": torch.float, "F16": torch.half, "BF16": torch.bfloat16, "I64": torch.long}
+DTYPES |= {"I32": torch.int, "I16": torch.short, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool}  # in buffers
 
 
 def find(name: str, *filenames: str) -> Path:

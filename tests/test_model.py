@@ -109,7 +109,8 @@ def test_a_pickle_runs_no_code(tiny, tmp_path):
 
 
 def test_safetensors_reader_matches_the_library(tmp_path):
-    tensors = {name: (9 * torch.rand(3, 5)).to(dtype) for name, dtype in hub.DTYPES.items()}
+    names = "float64 float32 float16 bfloat16 int64 int32 int16 int8 uint8 bool".split()
+    tensors = {name: (9 * torch.rand(3, 5)).to(getattr(torch, name)) for name in names}
     tensors |= {"scalar": torch.tensor(2.5)}
     safetensors.torch.save_file(tensors, tmp_path / "x", metadata={"format": "pt"})
     torch.testing.assert_close(hub.read_safetensors(tmp_path / "x"), tensors, atol=0, rtol=0)
