@@ -9,14 +9,12 @@ Finished runs are kept under runs/measure/ and not trained again.
 import argparse
 import fnmatch
 import json
-import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
 import runs
-import score
 import train
-from record import record
+from record import record, scored
 from settings import resolve
 
 COMMANDS = {
@@ -56,9 +54,7 @@ for explainer in ("own", "ig", "gxi", "loo", "gold"):
 def measure(name: str) -> None:
     if name in SCORES:
         run, *flags = SCORES[name].split()
-        with tempfile.TemporaryDirectory() as folder:
-            score.main([f"runs/measure/{run}", *flags, "--out", f"{folder}/out.json"])
-            figures = json.loads(Path(folder, "out.json").read_text())
+        figures = scored([f"runs/measure/{run}", *flags])
         record(name, resolve().device, {"command": f"score.py runs/measure/{SCORES[name]}", "test": figures})
     else:
         out, command = Path("runs/measure", name), f"{COMMANDS[name]} --preset laptop"

@@ -1,11 +1,14 @@
 """Write an experiment's figures to experiments/results/, with what is needed to trace them."""
 
+import json
 import subprocess
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
 
+import score
 from files import write_json
 
 RESULTS = Path(__file__).parent / "results"
@@ -16,6 +19,13 @@ def git(*arguments: str) -> str:
 
 
 COMMIT = git("describe", "--always", "--dirty")  # read at the start, while the files are those that were imported
+
+
+def scored(argv: list[str]) -> dict[str, Any]:
+    """The figures of a score.py command."""
+    with tempfile.TemporaryDirectory() as folder:
+        score.main([*argv, "--out", f"{folder}/figures.json"])
+        return json.loads(Path(folder, "figures.json").read_text())
 
 
 def record(name: str, device: str, figures: dict[str, Any]) -> None:

@@ -12,10 +12,9 @@ import argparse
 import json
 import os
 import sys
-import tempfile
 from dataclasses import asdict, replace
 from functools import partial
-from multiprocessing import get_context
+from multiprocessing import connection, get_context
 from pathlib import Path
 from typing import Any
 
@@ -102,9 +101,7 @@ def take_score(name: str, folder: Path) -> dict[str, Any]:
     if "--audit" in flags:
         with FileLock(folder.parent / "judge.lock"):  # one worker trains it, and the others wait
             score.find_judge(runs.load(folder), folder, None)
-    with tempfile.TemporaryDirectory() as scratch:
-        score.main([str(folder), *flags, "--out", f"{scratch}/figures.json"])
-        figures = json.loads(Path(scratch, "figures.json").read_text())
+    figures = record.scored([str(folder), *flags])
     return {key: value for key, value in figures.items() if key not in ("right", "wrong")}
 
 
@@ -132,6 +129,29 @@ def attempt(run: Run, preset: str) -> None:
         notice(f"{run.name} failed: {error}")
 
 
+def work(run: Run, preset: str, threads: int) -> None:
+    torch.set_num_threads(threads)
+    with command(f"{run.name} stopped"):
+        attempt(run, preset)
+
+
+def side_by_side(todo: list[Run], preset: str, workers: int) -> None:
+    """A process for each run. A pool would wait for ever for one that the system kills, say for its memory."""
+    threads, started = max(1, torch.get_num_threads() // workers), []
+    try:
+        for run in todo:
+            while len(busy := [process.sentinel for process in started if process.is_alive()]) >= workers:
+                connection.wait(busy)
+            process = get_context("spawn").Process(target=work, name=run.name, args=(run, preset, threads))
+            process.start()
+            started.append(process)
+    finally:  # Ctrl-C reaches them too, and each saves a checkpoint
+        for process in started:
+            process.join()
+            if (process.exitcode or 0) < 0:
+                notice(f"{process.name} was killed; if memory ran out, lower --workers")
+
+
 def write_page(name: str, preset: str) -> None:
     study, page = STUDIES[name], record.RESULTS / preset / f"{name}.md"
     for absent in sorted({needed for _, needed in study.needs if not has_data(needed)}):
@@ -157,9 +177,7 @@ def main(argv: list[str] | None = None) -> None:
         print(f"{len(needed) - len(left)} of {len(needed)} runs are done", flush=True)
         shared = [run for run in left if args.workers > 1 and run.size != "best"]  # that one is timed on every core
         if shared:
-            threads = (max(1, torch.get_num_threads() // args.workers),)
-            with get_context("spawn").Pool(args.workers, torch.set_num_threads, threads, maxtasksperchild=1) as pool:
-                pool.map(partial(attempt, preset=preset), shared, chunksize=1)
+            side_by_side(shared, preset, args.workers)
         for run in left:
             if run not in shared:
                 attempt(run, preset)

@@ -1,6 +1,11 @@
 """Every study, on stand-in data with the tiny encoder."""
 
 import json
+import os
+import signal
+import subprocess
+import sys
+import time
 from dataclasses import replace
 
 import pytest
@@ -10,7 +15,7 @@ import record
 import reproduce
 import studies
 import train
-from conftest import QUESTIONS, refusal
+from conftest import QUESTIONS, ROOT, refusal
 from files import UserError
 
 
@@ -76,6 +81,46 @@ def test_a_failed_run_does_not_stop_the_others(small, monkeypatch):
     monkeypatch.setattr(train, "fit", fit)
     assert "no page for example" in refusal(["example", "errors"], reproduce)
     assert [path.name for path in small.glob("*.md")] == ["errors.md"]
+
+
+WITH_WORKERS = """
+import os, pathlib, signal
+import record, reproduce, studies, train
+
+record.RESULTS = pathlib.Path("results")
+reproduce.SIZES["laptop"]["esnli"] = {size}
+reproduce.STUDIES = {{"example": studies.STUDIES["example"]}}
+real = train.fit
+train.fit = lambda model, *rest: real(model, *rest) if {lives} else os.kill(os.getpid(), signal.SIGKILL)
+if __name__ == "__main__":
+    reproduce.main(["--workers", "2"])
+"""
+
+
+def with_workers(folder, tiny, steps, lives="True"):
+    """A study of two runs. Workers import the script, and so get its stand-ins."""
+    size = {"encoder": tiny, "max_steps": steps, "epochs": 1000, "eval_size": 3, "device": "cpu", "dtype": "float32"}
+    (folder / "study.py").write_text(WITH_WORKERS.format(size=size, lives=lives))
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "experiments")])}
+    pipe = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, "study.py"], cwd=folder, env=env, start_new_session=True, **pipe)
+
+
+def test_a_killed_worker_costs_only_its_own_run(tiny, tmp_path):
+    process = with_workers(tmp_path, tiny, 1, lives="model.settings.faithfulness")
+    said = process.communicate(timeout=200)[1]
+    assert process.returncode == 1 and f"{studies.BARE.name} was killed" in said and "no page for example" in said
+    assert [path.stem for path in tmp_path.glob("results/laptop/runs/*")] == [studies.REFER.name]
+
+
+def test_ctrl_c_saves_every_workers_run(tiny, tmp_path):
+    process = with_workers(tmp_path, tiny, 100_000)
+    while process.poll() is None and sum(bool(p.stat().st_size) for p in tmp_path.glob("runs/laptop/*/log.jsonl")) < 2:
+        time.sleep(0.05)
+    os.killpg(process.pid, signal.SIGINT)
+    said = process.communicate(timeout=200)[1]
+    assert process.returncode == 130 and "goes on from here" in said and "Traceback" not in said
+    assert len(list(tmp_path.glob("runs/laptop/*/checkpoint.pt"))) == 2
 
 
 def test_at_the_papers_size_the_best_run_is_the_default_one():
