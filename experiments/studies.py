@@ -133,20 +133,30 @@ def comparison(size: str, title: str, task: str) -> Study:
     }
     needs = [(run, "ig" if run.method == "plain" else "audit") for run in methods.values()]
 
+    def columns(found: Sequence[Mapping[str, Any]]) -> list[np.ndarray]:
+        return [np.array([figures[key] for figures in found]) for key in ("comp", "suff", "token_f1", "auprc", task)]
+
     def show(results: Results, figure: Path) -> str:
         found = [results(run)[score] for run, score in needs]
-        raw = [np.array([figures[key] for figures in found]) for key in ("comp", "suff", "token_f1", "auprc", task)]
+        raw = columns(found)
         gains = {name.upper(): values for name, values in metrics.nrg(*raw).items()}
         audits = [figures["audit"] for figures in found]
         judged = [f"{a['own']['judge_on_rationale']:.2f} / {a['own']['judge_on_rest']:.2f}" for a in audits]
         headings = ["", *HEADINGS[1:], task.replace("_f1", " F1"), *gains, "judge on r / rest", "audit"]
         rows = zip(methods, *raw, *gains.values(), judged, (a["verdict"] for a in audits), strict=True)
         chance = audits[-1]["random"]
+        # The paper's table has its own rows in its own convention, and the others as UNIREX published them.
+        printed = [x | x["paper"] if name.startswith("REFER") else x for name, x in zip(methods, found, strict=True)]
+        mixed = dict(zip(methods, metrics.nrg(*columns(printed))["cnrg"], strict=True))
         note = (
             f"{CONVENTION} The gains are over these {len(methods)} rows. The judge's accuracy is at k = 50; on random "
             f"halves it is {chance['judge_on_rationale']:.2f} / {chance['judge_on_rest']:.2f}. "
             f"Integrated gradients have a completeness gap of {found[0]['completeness_gap']:.1%}. FRESH and A2R have "
-            f"suff 0 by construction. {betas(results, methods['REFER+FP'], methods['our default'])}"
+            "suff 0 by construction. REFER+P and UNIREX (DLM+P) are one method: with no faithfulness loss, there is "
+            "no gradient through top-k. Our default smooths its labels, so its probabilities have less far to fall. "
+            f"{betas(results, methods['REFER+FP'], methods['our default'])}\n\n"
+            f"With the three REFER rows in the paper's convention and the others in ERASER's, REFER+FP has a CNRG of "
+            f"{mixed['REFER+FP']:.3f} and UNIREX (DLM+FP) of {mixed['UNIREX (DLM+FP)']:.3f}."
         )
         picture = draw(figure, "method", list(methods), {key: gains[key] for key in ("FNRG", "PNRG", "CNRG")}, True)
         return "\n\n".join([table(headings, rows), note, picture])
