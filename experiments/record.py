@@ -29,7 +29,8 @@ def scored(argv: list[str]) -> dict[str, Any]:
 
 
 def record(name: str, device: str, figures: dict[str, Any]) -> None:
-    cpu = f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} threads"
+    vectors = torch.backends.cpu.get_cpu_capability()  # CPUs that go by one name can differ several times in speed
+    cpu = f"{torch.cpu.get_capabilities()['cpu_name']} with {vectors}, {torch.get_num_threads()} threads"
     hardware = torch.cuda.get_device_name(device) if device.startswith("cuda") else cpu
     path = RESULTS / f"{name}.json"
     path.parent.mkdir(parents=True, exist_ok=True)
