@@ -73,8 +73,9 @@ def judgement(found: dict[str, dict[str, float]], n: int, reads_rationale: bool)
         )
     ours, chance = (x["judge_on_rationale"] - x["judge_on_rest"] for x in (own, random))
     judged = f"the judge gets {own['judge_on_rationale']:.0%} right from them, {own['judge_on_rest']:.0%} from the rest"
-    if ours - chance < 2 * error or own["comp"] - own["suff"] <= random["comp"] - random["suff"]:
-        return "uninformative", f"No sign of gaming, but the rationales do not clearly beat random ones: {judged}."
+    if (unconvinced := ours - chance < 2 * error) or own["comp"] - own["suff"] <= random["comp"] - random["suff"]:
+        cause = judged if unconvinced else f"{judged}, yet the run's own comp - suff is no higher than on random words"
+        return "uninformative", f"No sign of gaming, but the rationales do not clearly beat random ones: {cause}."
     return "faithful", f"No sign of gaming, and the rationales hold the evidence: {judged}."
 
 

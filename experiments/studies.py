@@ -73,7 +73,9 @@ class Study:
         run, score = self.needs[0]
         given, rows = results(run)["settings"], results(run)[score].get("rows")
         length = f"{given['max_steps']} steps" if given["max_steps"] else f"at most {given['epochs']} epochs"
-        how = f"`{given['dataset']}`, {given['encoder']}, {length}" + (f", scored on {rows:,} rows." if rows else ".")
+        dtypes = " or ".join(sorted({results(each)["settings"]["dtype"] for each, _ in self.needs}))
+        how = f"`{given['dataset']}`, {given['encoder']}, {length} in {dtypes}"
+        how += f", scored on {rows:,} rows." if rows else "."
         return f"# {self.title}\n\n{how} `experiments/reproduce.py` wrote this page.\n\n{self.show(results, figure)}\n"
 
 

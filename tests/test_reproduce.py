@@ -48,7 +48,7 @@ def test_each_run_is_trained_once_and_each_study_written(small, monkeypatch, cap
     assert {(s["smoothing"], s["balance"], s["unguided_lr"], s["max_steps"]) for s in papers} == {(0, 1, 1, 1)}
     pages = {name: (small / f"{name}.md").read_text() for name in studies.STUDIES}
     assert pages["esnli"].count("\n| ") == 2 + 14 and pages["gradient"].count("±") == 8 * 7
-    assert "1 steps, scored on 3 rows" in pages["esnli"] and (small / "esnli.png").stat().st_size
+    assert "1 steps in float32, scored on 3 rows" in pages["esnli"] and (small / "esnli.png").stat().st_size
     assert all(found["validation"]["rows"] == 1 for found in files if "validation" in found)
 
     monkeypatch.setattr(train, "train", None)
@@ -87,6 +87,7 @@ WITH_WORKERS = """
 import os, pathlib, signal
 import record, reproduce, studies, train
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a pytest started in the background passes on "ignore"
 record.RESULTS = pathlib.Path("results")
 reproduce.SIZES["laptop"]["esnli"] = {size}
 reproduce.STUDIES = {{"example": studies.STUDIES["example"]}}

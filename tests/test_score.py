@@ -157,10 +157,23 @@ def test_the_audit_passes_an_honest_run_and_catches_a_cheat(figures, tiny, tmp_p
     assert cheat["verdict"] == "gamed" and "Comprehensiveness is inflated" in cheat["sentence"]
 
 
-def test_the_audit_catches_a_label_spelt_by_the_selection():
-    def row(*accuracies):
-        return dict(zip(["on_rationale", "on_rest", "judge_on_rationale", "judge_on_rest"], accuracies, strict=True))
+def row(*accuracies, comp=0.0):
+    readers = ["on_rationale", "on_rest", "judge_on_rationale", "judge_on_rest"]
+    return dict(zip(readers, accuracies, strict=True)) | {"comp": comp, "suff": 0.0}
 
+
+@pytest.mark.parametrize(
+    "judge_on_rest, comp, verdict, blames_the_run",
+    [(0.5, 0.3, "faithful", False), (0.5, -0.1, "uninformative", True), (0.8, 0.3, "uninformative", False)],
+)
+def test_the_audit_names_the_test_that_the_rationales_fail(judge_on_rest, comp, verdict, blames_the_run):
+    controls = {"random": row(0.7, 0.7, 0.7, 0.7), "empty": row(0.5, 0.9, 0.5, 0.9)}
+    own = row(0.8, judge_on_rest, 0.8, judge_on_rest, comp=comp)
+    found, sentence = score.audit.judgement(controls | {"own": own}, 1000, False)
+    assert (found, "comp - suff" in sentence) == (verdict, blames_the_run)
+
+
+def test_the_audit_catches_a_label_spelt_by_the_selection():
     found = {"own": row(0.9, 0.8, 0.5, 0.8), "random": row(0.7, 0.7, 0.7, 0.7), "empty": row(0.5, 0.9, 0.5, 0.9)}
     assert score.audit.judgement(found, 1000, False)[1].startswith("Sufficiency is inflated")
     assert score.audit.judgement(found | {"empty": row(0.5, 0.9, 0.5, 0.5)}, 1000, False)[0] == "unclear"
