@@ -85,6 +85,8 @@ HEADINGS = ["accuracy", "comp", "suff", "token F1", "AUPRC"]
 CONVENTION = "Comp and suff are means over k = 1, 5, 10, 20 and 50. Token F1 is of words, at k = 50."
 UNTRAINED = "Without the explanation losses nothing trains the extractor, so its ranking is arbitrary."
 
+RANDOM = {"random comp": "comp", "random suff": "suff", "random AUPRC": "auprc"}
+
 
 def betas(results: Results, paper: Run, ours: Run) -> str:
     """The authors' beta starts at 0 and moves by 0.0001 a backward pass, which a short run may not be enough for."""
@@ -94,6 +96,10 @@ def betas(results: Results, paper: Run, ours: Run) -> str:
 
 def usual(figures: Mapping[str, Any]) -> list[Any]:
     return [figures.get(key, "") for key in ("accuracy", "comp", "suff", "token_f1", "auprc")]
+
+
+def by_chance(figures: Mapping[str, Any]) -> list[float]:
+    return [figures["random"][key] for key in RANDOM.values()]
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
@@ -117,6 +123,12 @@ def draw(path: Path, label: str, ticks: Sequence[Any], series: Mapping[str, Any]
 
 
 # 1. The comparison -----------------------------------------------------------------------------
+
+
+def as_printed(name: str, figures: Mapping[str, Any]) -> dict[str, Any]:
+    """A row as the paper's table would have it. Its baselines are as UNIREX published them: means over five k."""
+    keys = ("token_f1", "auprc", "comp", "suff") if name.startswith("REFER") else ("token_f1", "auprc")
+    return {**figures} | {key: figures["paper"][key] for key in keys}
 
 
 def comparison(size: str, title: str, task: str) -> Study:
@@ -147,17 +159,18 @@ def comparison(size: str, title: str, task: str) -> Study:
         headings = ["", *HEADINGS[1:], task.replace("_f1", " F1"), *gains, "judge on r / rest", "audit"]
         rows = zip(methods, *raw, *gains.values(), judged, (a["verdict"] for a in audits), strict=True)
         chance = audits[-1]["random"]
-        # The paper's table has its own rows in its own convention, and the others as UNIREX published them.
-        printed = [x | x["paper"] if name.startswith("REFER") else x for name, x in zip(methods, found, strict=True)]
-        mixed = dict(zip(methods, metrics.nrg(*columns(printed))["cnrg"], strict=True))
+        mixed = dict(zip(methods, metrics.nrg(*columns(list(map(as_printed, methods, found))))["cnrg"], strict=True))
+        smooths = results(methods["our default"])["settings"]["smoothing"]
+        smoothing = "Our default smooths its labels, so its probabilities have less far to fall. " if smooths else ""
         note = (
             f"{CONVENTION} The gains are over these {len(methods)} rows. The judge's accuracy is at k = 50; on random "
             f"halves it is {chance['judge_on_rationale']:.2f} / {chance['judge_on_rest']:.2f}. "
             f"Integrated gradients have a completeness gap of {found[0]['completeness_gap']:.1%}. FRESH and A2R have "
-            "suff 0 by construction. REFER+P and UNIREX (DLM+P) are one method: with no faithfulness loss, there is "
-            "no gradient through top-k. Our default smooths its labels, so its probabilities have less far to fall. "
+            "suff 0 by construction, and their comp is the fall to an empty input. REFER+P and UNIREX (DLM+P) are one "
+            f"method: with no faithfulness loss, there is no gradient through top-k. {smoothing}"
             f"{betas(results, methods['REFER+FP'], methods['our default'])}\n\n"
-            f"With the three REFER rows in the paper's convention and the others in ERASER's, REFER+FP has a CNRG of "
+            "The paper's table has plausibility in its own convention, and comp and suff in that for its three REFER "
+            "rows and in ERASER's for the others. Scored that way, REFER+FP has a CNRG of "
             f"{mixed['REFER+FP']:.3f} and UNIREX (DLM+FP) of {mixed['UNIREX (DLM+FP)']:.3f}."
         )
         picture = draw(figure, "method", list(methods), {key: gains[key] for key in ("FNRG", "PNRG", "CNRG")}, True)
@@ -179,11 +192,14 @@ def gradient(results: Results, _: Path) -> str:
     rows = []
     for (method, guided, estimator), seeds in ABLATIONS.items():
         tests = [results(run)["test"] for run in seeds]
-        values = np.array([[*usual(test), test["random"]["comp"], test["random"]["suff"]] for test in tests])
+        values = np.array([[*usual(test), *by_chance(test)] for test in tests])
         cells = [f"{mean:.3f} ± {sd:.3f}" for mean, sd in zip(values.mean(0), values.std(0, ddof=1), strict=True)]
         rows.append([f"`{method}`", "yes" if guided else "no", estimator, *cells])
-    headings = ["method", "highlights", "estimator", *HEADINGS, "random comp", "random suff"]
-    note = betas(results, *(ABLATIONS[method, False, "aimle"][0] for method in ("refer-paper", "refer")))
+    headings = ["method", "highlights", "estimator", *HEADINGS, *RANDOM]
+    note = (
+        "With neither highlights nor an estimator, nothing trains the extractor. The two methods have different loss "
+        "weights, so compare the estimators within each. "
+    ) + betas(results, *(ABLATIONS[method, False, "aimle"][0] for method in ("refer-paper", "refer")))
     return f"{table(headings, rows)}\n\nMean and standard deviation over three seeds. {CONVENTION} {note}"
 
 
@@ -197,17 +213,20 @@ GRID = [Run("cose", "refer", a_f, a_p) for a_f, a_p in product((0, 0.5, 1), repe
 def highlights(results: Results, figure: Path) -> str:
     label, values = "training rows with a highlight", [usual(results(run)["test"]) for run in SHARES.values()]
     picture = draw(figure, label, list(SHARES), dict(zip(HEADINGS, np.transpose(values), strict=True)))
-    rows = ([share, *row] for share, row in zip(SHARES, values, strict=True))
+    rows = ([share, *usual(results(run)["test"]), results(run)["settings"]["dtype"]] for share, run in SHARES.items())
     note = "Above 0%, all the validation highlights help to choose the weights, and the extractor has its full lr."
-    return "\n\n".join([table([label, *HEADINGS], rows), f"{CONVENTION} {note}", picture])
+    return "\n\n".join([table([label, *HEADINGS, "dtype"], rows), f"{CONVENTION} {note}", picture])
 
 
 def weights(results: Results, figure: Path) -> str:
     label, values = "faithfulness, plausibility", [usual(results(run)["validation"]) for run in GRID]
     pairs = [f"{run.faithfulness}, {run.plausibility}" for run in GRID]
     picture = draw(figure, label, pairs, dict(zip(HEADINGS, np.transpose(values), strict=True)), bars=True)
-    rows = ([pair, *row] for pair, row in zip(pairs, values, strict=True))
-    return "\n\n".join([table([label, *HEADINGS], rows), f"These are validation rows. {CONVENTION}", picture])
+    found = (results(run)["validation"] for run in GRID)
+    rows = ([pair, *usual(figures), *by_chance(figures)] for pair, figures in zip(pairs, found, strict=True))
+    slow = results(GRID[0])["settings"]["unguided_lr"]
+    note = f"These are validation rows. {CONVENTION} At plausibility 0 the extractor has {slow:.0%} of its lr."
+    return "\n\n".join([table([label, *HEADINGS, *RANDOM], rows), f"{note} {UNTRAINED}", picture])
 
 
 def marked(example: Mapping[str, Any], k: int) -> str:
@@ -234,8 +253,9 @@ def example(results: Results, _: Path) -> str:
 
 def errors(results: Results, _: Path) -> str:
     test = results(REFER)["test"]
-    rows = ([name, test[name]["rows"], *usual(test[name])[1:]] for name in ("right", "wrong") if name in test)
-    return f"{table(['predictions', 'rows', *HEADINGS[1:]], rows)}\n\n{CONVENTION}"
+    groups = {name: test[name] for name in ("right", "wrong") if name in test}
+    rows = ([name, figures["rows"], *usual(figures)[1:], *by_chance(figures)] for name, figures in groups.items())
+    return f"{table(['predictions', 'rows', *HEADINGS[1:], *RANDOM], rows)}\n\n{CONVENTION}"
 
 
 # 4. Out of distribution, and 5. the best run ---------------------------------------------------
@@ -265,6 +285,7 @@ def best(results: Results, _: Path) -> str:
     rows = [["here", test["macro_f1"], test["paper"]["token_f1"], test["paper"]["auprc"]]]
     shown = table(["", "macro F1", "token F1", "AUPRC"], [*rows, ["the paper", 0.9113, 0.8126, 0.8713]])
     note = f"Accuracy is {test['accuracy']:.4f}. Training took {minutes:.0f} minutes on {found['hardware']}."
+    note += " The paper trains BigBird-base on all 549,000 rows of `esnli`."
     return f"{shown}\n\nToken F1 and AUPRC are in the paper's convention. {note}"
 
 

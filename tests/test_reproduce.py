@@ -47,7 +47,7 @@ def test_each_run_is_trained_once_and_each_study_written(small, monkeypatch, cap
     papers = [found["settings"] for found in files if found["settings"]["method"] != "refer"]
     assert {(s["smoothing"], s["balance"], s["unguided_lr"], s["max_steps"]) for s in papers} == {(0, 1, 1, 1)}
     pages = {name: (small / f"{name}.md").read_text() for name in studies.STUDIES}
-    assert pages["esnli"].count("\n| ") == 2 + 14 and pages["gradient"].count("±") == 8 * 7
+    assert pages["esnli"].count("\n| ") == 2 + 14 and pages["gradient"].count("±") == 8 * 8
     assert "1 steps in float32, scored on 3 rows" in pages["esnli"] and (small / "esnli.png").stat().st_size
     assert all(found["validation"]["rows"] == 1 for found in files if "validation" in found)
 
@@ -122,6 +122,13 @@ def test_ctrl_c_saves_every_workers_run(tiny, tmp_path):
     said = process.communicate(timeout=200)[1]
     assert process.returncode == 130 and "goes on from here" in said and "Traceback" not in said
     assert len(list(tmp_path.glob("runs/laptop/*/checkpoint.pt"))) == 2
+
+
+@pytest.mark.parametrize("name, faithfulness", [("REFER+FP", 1), ("UNIREX (DLM+FP)", 0), ("our default", 0)])
+def test_the_papers_table_mixes_conventions_in_faithfulness_alone(name, faithfulness):
+    keys = ("comp", "suff", "token_f1", "auprc")
+    found = studies.as_printed(name, dict.fromkeys(keys, 0) | {"paper": dict.fromkeys(keys, 1)})
+    assert [found[key] for key in keys] == [faithfulness, faithfulness, 1, 1]
 
 
 def test_at_the_papers_size_the_best_run_is_the_default_one():
