@@ -15,6 +15,7 @@ import sys
 from dataclasses import asdict, replace
 from functools import partial
 from multiprocessing import connection, get_context
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
@@ -137,7 +138,8 @@ def work(run: Run, preset: str, threads: int) -> None:
 
 def side_by_side(todo: list[Run], preset: str, workers: int) -> None:
     """A process for each run. A pool would wait for ever for one that the system kills, say for its memory."""
-    threads, started = max(1, torch.get_num_threads() // workers), []
+    threads = max(1, torch.get_num_threads() // workers)
+    started: list[BaseProcess] = []
     try:
         for run in todo:
             while len(busy := [process.sentinel for process in started if process.is_alive()]) >= workers:
