@@ -14,8 +14,8 @@ import os
 import sys
 from dataclasses import asdict, replace
 from functools import partial
-from multiprocessing import connection, get_context
-from multiprocessing.process import BaseProcess
+from multiprocessing import connection
+from multiprocessing.context import SpawnProcess
 from pathlib import Path
 from typing import Any
 
@@ -139,12 +139,12 @@ def work(run: Run, preset: str, threads: int) -> None:
 def side_by_side(todo: list[Run], preset: str, workers: int) -> None:
     """A process for each run. A pool would wait for ever for one that the system kills, say for its memory."""
     threads = max(1, torch.get_num_threads() // workers)
-    started: list[BaseProcess] = []
+    started: list[SpawnProcess] = []
     try:
         for run in todo:
             while len(busy := [process.sentinel for process in started if process.is_alive()]) >= workers:
                 connection.wait(busy)
-            process = get_context("spawn").Process(target=work, name=run.name, args=(run, preset, threads))
+            process = SpawnProcess(target=work, name=run.name, args=(run, preset, threads))
             process.start()
             started.append(process)
     finally:  # Ctrl-C reaches them too, and each saves a checkpoint
