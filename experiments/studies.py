@@ -159,7 +159,8 @@ def comparison(size: str, title: str, task: str) -> Study:
         headings = ["", *HEADINGS[1:], task.replace("_f1", " F1"), *gains, "judge on r / rest", "audit"]
         rows = zip(methods, *raw, *gains.values(), judged, (a["verdict"] for a in audits), strict=True)
         chance = audits[-1]["random"]
-        mixed = dict(zip(methods, metrics.nrg(*columns(list(map(as_printed, methods, found))))["cnrg"], strict=True))
+        printed = [as_printed(name, figures) for name, figures in zip(methods, found, strict=True)]
+        mixed = dict(zip(methods, metrics.nrg(*columns(printed))["cnrg"], strict=True))
         smooths = results(methods["our default"])["settings"]["smoothing"]
         smoothing = "Our default smooths its labels, so its probabilities have less far to fall. " if smooths else ""
         note = (
@@ -211,19 +212,20 @@ GRID = [Run("cose", "refer", a_f, a_p) for a_f, a_p in product((0, 0.5, 1), repe
 
 
 def highlights(results: Results, figure: Path) -> str:
-    label, values = "training rows with a highlight", [usual(results(run)["test"]) for run in SHARES.values()]
+    found = [results(run) for run in SHARES.values()]
+    label, values = "training rows with a highlight", [usual(run["test"]) for run in found]
     picture = draw(figure, label, list(SHARES), dict(zip(HEADINGS, np.transpose(values), strict=True)))
-    rows = ([share, *usual(results(run)["test"]), results(run)["settings"]["dtype"]] for share, run in SHARES.items())
+    rows = ([share, *row, run["settings"]["dtype"]] for share, row, run in zip(SHARES, values, found, strict=True))
     note = "Above 0%, all the validation highlights help to choose the weights, and the extractor has its full lr."
     return "\n\n".join([table([label, *HEADINGS, "dtype"], rows), f"{CONVENTION} {note}", picture])
 
 
 def weights(results: Results, figure: Path) -> str:
-    label, values = "faithfulness, plausibility", [usual(results(run)["validation"]) for run in GRID]
+    found = [results(run)["validation"] for run in GRID]
+    label, values = "faithfulness, plausibility", [usual(figures) for figures in found]
     pairs = [f"{run.faithfulness}, {run.plausibility}" for run in GRID]
     picture = draw(figure, label, pairs, dict(zip(HEADINGS, np.transpose(values), strict=True)), bars=True)
-    found = (results(run)["validation"] for run in GRID)
-    rows = ([pair, *usual(figures), *by_chance(figures)] for pair, figures in zip(pairs, found, strict=True))
+    rows = ([pair, *row, *by_chance(figures)] for pair, row, figures in zip(pairs, values, found, strict=True))
     slow = results(GRID[0])["settings"]["unguided_lr"]
     note = f"These are validation rows. {CONVENTION} At plausibility 0 the extractor has {slow:.0%} of its lr."
     return "\n\n".join([table([label, *HEADINGS, *RANDOM], rows), f"{note} {UNTRAINED}", picture])
