@@ -22,37 +22,34 @@ from typing import Any
 import torch
 from filelock import FileLock
 
-import data
 import record
 import runs
 import score
 import train
+import tune
 from baselines import PaperREFER
 from explain import Explainer
 from files import UserError, command, existing, notice, write_text
 from studies import EXAMPLE_KS, EXAMPLES, SCORES, STUDIES, Run
 
 SIZES: dict[str, dict[str, dict[str, Any]]] = {
-    "laptop": {  # the steps are about four minutes of REFER on 2 cores
+    "laptop": {  # docs/studies.md says how long these take
         "esnli": {"dataset": "esnli-small", "max_steps": 560, "eval_size": 1000},
         "cose": {"dataset": "cose", "max_steps": 160, "eval_size": 1000},
+        "grid": {"dataset": "cose", "max_steps": 100, "eval_size": 1000},
         "best": {"dataset": "esnli-small", "encoder": "FacebookAI/roberta-base", "lr": 1e-4, "epochs": 5},
     },
-    "paper": {"esnli": {"dataset": "esnli"}, "cose": {"dataset": "cose"}, "best": {"dataset": "esnli"}},
+    "paper": {
+        "esnli": {"dataset": "esnli"},
+        "cose": {"dataset": "cose"},
+        "grid": {"dataset": "cose"},
+        "best": {"dataset": "esnli"},
+    },
 }
 
 
 # The paper's methods differ in nothing but the method: all have `refer-paper`'s values for these.
 AS_PRINTED = {name: PaperREFER.defaults[name] for name in ("smoothing", "balance", "unguided_lr")}
-
-
-def cose_val(data_dir: Path) -> data.Dataset:
-    """The grid of loss weights is a search, so it is scored on validation rows."""
-    dataset = data.DATASETS["cose"](data_dir)
-    return replace(dataset, test=dataset.val)
-
-
-data.DATASETS["cose-val"] = cose_val
 
 
 def result_name(run: Run, preset: str) -> str:
@@ -78,7 +75,7 @@ def wanted(run: Run, preset: str) -> list[str]:
     """The scores that any study wants of a run. They are all taken at once, while its weights are at hand."""
     needs = [need for study in STUDIES.values() for need in study.needs]
     names = {name for other, name in needs if result_name(other, preset) == result_name(run, preset)}
-    return sorted(filter(has_data, names | {"test"}))
+    return sorted(filter(has_data, names if "validation" in names else names | {"test"}))
 
 
 def done(run: Run, preset: str) -> bool:
@@ -110,12 +107,17 @@ def complete(run: Run, preset: str) -> None:
     """Train a run, unless its folder holds it, and record its scores."""
     name, found = result_name(run, preset), saved(run, preset)
     folder = Path("runs", preset, Path(name).name)
-    train.train(settings := runs.settings_for(folder, True, given(run, preset)), folder, resume=True)
-    training = json.loads((folder / runs.METRICS).read_text())["train"]
+    settings, scores = runs.settings_for(folder, True, given(run, preset)), dict[str, Any]()
+    if wanted(run, preset) == ["validation"]:  # part of a search, which must not see the test rows
+        training, scores["validation"] = tune.trial(settings, folder)
+        runs.tidy(folder)
+    else:
+        train.train(settings, folder, resume=True)
+        training = json.loads((folder / runs.METRICS).read_text())["train"]
     if found.get("train") != training:  # the figures of one file must all come from the same weights
         last_step = json.loads((folder / runs.LOG).read_text().splitlines()[-1])
         found = {"settings": asdict(settings), "train": training, "beta": last_step.get("beta")}
-    scores = {key: take_score(key, folder) for key in wanted(run, preset) if key not in found}
+    scores |= {key: take_score(key, folder) for key in wanted(run, preset) if key not in found | scores}
     rounded = json.loads(json.dumps(scores), parse_float=lambda number: round(float(number), 4))
     record.record(name, settings.device, found | rounded)
 

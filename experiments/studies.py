@@ -47,10 +47,9 @@ OUT_OF_DISTRIBUTION = {
     "MNLI-Contrast": "--dataset $REFER_DATA/mnli-contrast/mnli_contrast_contrast.jsonl",
     "cad": "--dataset cad",
 }
-SCORES = OUT_OF_DISTRIBUTION | {  # score.py's flags. Every run also has "test"
+SCORES = OUT_OF_DISTRIBUTION | {  # score.py's flags. Every run also has "test", or else only "validation"
     "audit": "--audit",
     "ig": "--audit --explainer ig --steps 20",
-    "validation": "--dataset cose-val",
     "other k": "--k " + " ".join(map(str, KS)),
 }
 EXAMPLES = {  # the e-SNLI test rows of Tables 6.4 and 6.7, to be explained
@@ -208,7 +207,7 @@ def gradient(results: Results, _: Path) -> str:
 
 SHARES = {"0%": Run(plausibility=0)} | {f"{100 * x:g}%": Run(highlights=x) for x in (0.001, 0.01, 0.1, 0.2, 0.5, 1)}
 OTHER_K = [(REFER, "other k"), (REFER, "mug")]
-GRID = [Run("cose", "refer", a_f, a_p) for a_f, a_p in product((0, 0.5, 1), repeat=2)]
+GRID = [Run("grid", "refer", a_f, a_p) for a_f, a_p in product((0, 0.5, 1), repeat=2)]
 
 
 def highlights(results: Results, figure: Path) -> str:
@@ -220,14 +219,19 @@ def highlights(results: Results, figure: Path) -> str:
     return "\n\n".join([table([label, *HEADINGS, "dtype"], rows), f"{CONVENTION} {note}", picture])
 
 
+def at_half(figures: Mapping[str, Any]) -> dict[str, Any]:
+    """With comp and suff at k = 50, as in Figure 6.2."""
+    return {**figures} | figures["by_k"]["50"] | {"random": figures["random"] | figures["random"]["by_k"]["50"]}
+
+
 def weights(results: Results, figure: Path) -> str:
-    found = [results(run)["validation"] for run in GRID]
+    found = [at_half(results(run)["validation"]) for run in GRID]
     label, values = "faithfulness, plausibility", [usual(figures) for figures in found]
     pairs = [f"{run.faithfulness}, {run.plausibility}" for run in GRID]
     picture = draw(figure, label, pairs, dict(zip(HEADINGS, np.transpose(values), strict=True)), bars=True)
     rows = ([pair, *row, *by_chance(figures)] for pair, row, figures in zip(pairs, values, found, strict=True))
     slow = results(GRID[0])["settings"]["unguided_lr"]
-    note = f"These are validation rows. {CONVENTION} At plausibility 0 the extractor has {slow:.0%} of its lr."
+    note = f"These are validation rows, at k = 50. At plausibility 0 the extractor has {slow:.0%} of its lr."
     return "\n\n".join([table([label, *HEADINGS, *RANDOM], rows), f"{note} {UNTRAINED}", picture])
 
 

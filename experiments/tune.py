@@ -7,22 +7,38 @@ import json
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import data
 import loop
 import runs
+import scoring
 import train
+from baselines import EXPLAINERS
+from settings import Settings
+
+
+def trial(settings: Settings, folder: Path) -> tuple[dict[str, float], dict[str, Any]]:
+    """Train in `folder`, or go on from its checkpoint. Returns the training's speed, and validation figures.
+
+    Those are at the run's own k, beside a random ranking's, and the same whichever losses it trains for.
+    """
+    dataset = data.load_dataset(settings.dataset, settings.data_dir, settings.seed)
+    run = runs.new(settings, dataset.labels, *dataset.train[0].shape)
+    train_rows, val_rows = (train.prepare(dataset, split, run) for split in ("train", "val"))
+    with runs.claim(folder, run, resume=True):
+        training = loop.fit(run.model, train_rows, val_rows, folder)
+    own = scoring.pick_explainers(run.model)
+    explainers = own | {"random": EXPLAINERS["random"]} if own else {}
+    figures = scoring.score(run.model, scoring.predict(run.model, val_rows, explainers, settings.k))
+    return training, {key: value for key, value in figures.items() if key not in ("right", "wrong")}
 
 
 def main() -> None:
     for changes in sys.argv[1:] or sys.exit(__doc__):
         settings = runs.configure(**{"dataset": "esnli-small", "preset": "laptop"} | json.loads(changes))
-        dataset = data.load_dataset(settings.dataset, settings.data_dir)
-        run = runs.new(settings, dataset.labels, *dataset.train[0].shape)
-        train_rows, val_rows = (train.prepare(dataset, split, run) for split in ("train", "val"))
         with tempfile.TemporaryDirectory() as folder:
-            loop.fit(run.model, train_rows, val_rows, Path(folder))
-        print(changes, json.dumps(loop.validate(run.model, val_rows)), flush=True)
+            print(changes, json.dumps(trial(settings, Path(folder))[1]), flush=True)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from dataclasses import replace
 import pytest
 
 import data
+import loop
 import record
 import reproduce
 import studies
@@ -23,7 +24,7 @@ from files import UserError
 def small(tiny, toy, tmp_path, monkeypatch):
     size = {"encoder": tiny, "max_steps": 1, "eval_size": 3, "train_size": 4, "device": "cpu", "dtype": "float32"}
     sizes = {"esnli": size | {"dataset": "toy"}, "cose": size | {"dataset": "cose"}, "best": size | {"epochs": 1}}
-    monkeypatch.setitem(reproduce.SIZES, "laptop", sizes)
+    monkeypatch.setitem(reproduce.SIZES, "laptop", sizes | {"grid": sizes["cose"]})
     pairs = replace(toy, train=toy.train[:4], val=toy.val[:3], test=toy.test[:3])
     for name in ("toy", "mnli", "hans", "cad"):
         monkeypatch.setitem(data.DATASETS, name, lambda _: pairs)
@@ -37,19 +38,21 @@ def small(tiny, toy, tmp_path, monkeypatch):
 
 def test_each_run_is_trained_once_and_each_study_written(small, monkeypatch, capsys):
     trained, real = [], train.fit
-    monkeypatch.setattr(train, "fit", lambda model, *rest: trained.append(model.settings) or real(model, *rest))
+    for caller in (train, loop):
+        monkeypatch.setattr(caller, "fit", lambda model, *rest: trained.append(model.settings) or real(model, *rest))
     reproduce.main(["ood"])
     assert len(trained) == 3 and "e-MNLI is not scored" in capsys.readouterr().err  # two runs, and the judge
     reproduce.main([])
     files = [json.loads(path.read_text()) for path in small.glob("runs/*.json")]
     assert len(set(trained)) == len(trained) == len(files) + 2  # a judge for each data set
-    assert all({"commit", "hardware", "settings", "test"} <= found.keys() for found in files)
+    assert all({"commit", "hardware", "settings"} <= found.keys() for found in files)
+    assert all(("test" in found) != ("validation" in found) for found in files)
     papers = [found["settings"] for found in files if found["settings"]["method"] != "refer"]
     assert {(s["smoothing"], s["balance"], s["unguided_lr"], s["max_steps"]) for s in papers} == {(0, 1, 1, 1)}
     pages = {name: (small / f"{name}.md").read_text() for name in studies.STUDIES}
     assert pages["esnli"].count("\n| ") == 2 + 14 and pages["gradient"].count("±") == 8 * 8
     assert "1 steps in float32, scored on 3 rows" in pages["esnli"] and (small / "esnli.png").stat().st_size
-    assert all(found["validation"]["rows"] == 1 for found in files if "validation" in found)
+    assert [found["validation"]["rows"] for found in files if "validation" in found] == [1] * 9
 
     monkeypatch.setattr(train, "train", None)
     reproduce.main([])
