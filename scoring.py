@@ -109,10 +109,10 @@ def predict(
     return [prediction for _, prediction in sorted(ranks.gather(list(zip(order, predictions, strict=True))))]
 
 
-def test(model: Method, rows: Sequence[Row], explainers: Explainers) -> list[Prediction]:
-    """The predictions behind every figure: at every k, and with the random control."""
+def test(model: Method, rows: Sequence[Row], explainers: Explainers, aopc: bool = True) -> list[Prediction]:
+    """The predictions behind every figure: at the run's k, with `aopc` at the AOPC's too, and for a random ranking."""
     explainers = explainers | {"random": EXPLAINERS["random"]} if explainers else {}
-    return predict(model, rows, explainers, sorted({*metrics.AOPC_KS, *model.settings.k}))
+    return predict(model, rows, explainers, sorted({*model.settings.k, *(metrics.AOPC_KS if aopc else ())}))
 
 
 def answers(gold: ndarray, whole: ndarray) -> ndarray:

@@ -14,7 +14,6 @@ import loop
 import runs
 import scoring
 import train
-from baselines import EXPLAINERS
 from settings import Settings
 
 
@@ -28,18 +27,17 @@ def trial(settings: Settings, folder: Path) -> tuple[dict[str, float], dict[str,
     train_rows, val_rows = (train.prepare(dataset, split, run) for split in ("train", "val"))
     with runs.claim(folder, run, resume=True):
         training = loop.fit(run.model, train_rows, val_rows, folder)
-    own = scoring.pick_explainers(run.model)
-    explainers = own | {"random": EXPLAINERS["random"]} if own else {}
-    figures = scoring.score(run.model, scoring.predict(run.model, val_rows, explainers, settings.k))
+    predictions = scoring.test(run.model, val_rows, scoring.pick_explainers(run.model), aopc=False)
+    figures = scoring.score(run.model, predictions)
     return training, {key: value for key, value in figures.items() if key not in ("right", "wrong")}
 
 
-def main() -> None:
-    for changes in sys.argv[1:] or sys.exit(__doc__):
+def main(argv: list[str]) -> None:
+    for changes in argv or sys.exit(__doc__):
         settings = runs.configure(**{"dataset": "esnli-small", "preset": "laptop"} | json.loads(changes))
         with tempfile.TemporaryDirectory() as folder:
             print(changes, json.dumps(trial(settings, Path(folder))[1]), flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

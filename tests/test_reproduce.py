@@ -14,8 +14,11 @@ import data
 import loop
 import record
 import reproduce
+import runs
+import scoring
 import studies
 import train
+import tune
 from conftest import QUESTIONS, ROOT, refusal
 from files import UserError
 
@@ -24,7 +27,7 @@ from files import UserError
 def small(tiny, toy, tmp_path, monkeypatch):
     size = {"encoder": tiny, "max_steps": 1, "eval_size": 3, "train_size": 4, "device": "cpu", "dtype": "float32"}
     sizes = {"esnli": size | {"dataset": "toy"}, "cose": size | {"dataset": "cose"}, "best": size | {"epochs": 1}}
-    monkeypatch.setitem(reproduce.SIZES, "laptop", sizes | {"grid": sizes["cose"]})
+    monkeypatch.setitem(reproduce.SIZES, "laptop", sizes | {"grid": sizes["cose"] | {"lr": 1e-3}})
     pairs = replace(toy, train=toy.train[:4], val=toy.val[:3], test=toy.test[:3])
     for name in ("toy", "mnli", "hans", "cad"):
         monkeypatch.setitem(data.DATASETS, name, lambda _: pairs)
@@ -67,6 +70,29 @@ def test_a_file_that_arrives_later_is_scored_on_the_same_weights(small, tmp_path
     reproduce.main(["errors"])
     after = reproduce.saved(studies.REFER, "laptop")
     assert after.pop("e-MNLI")["rows"] == 1 and after == before
+
+
+def test_the_grid_is_scored_at_half_on_validation_rows_alone(small, toy, monkeypatch):
+    no_test = replace(toy, test=None)
+    monkeypatch.setitem(data.DATASETS, "cose", lambda _: no_test)
+    reproduce.main(["weights"])
+    page = (small / "weights.md").read_text()
+    for run in studies.GRID:
+        model = (trained := runs.load(f"runs/laptop/{run.name}", "cpu", "float32")).model
+        rows = train.prepare(no_test, "val", trained)
+        figures = scoring.score(model, scoring.test(model, rows, scoring.pick_explainers(model)))
+        cells = page.partition(f"| {run.faithfulness}, {run.plausibility} | ")[2].split(" | ")
+        expected = [found["by_k"]["50"][key] for found in (figures, figures["random"]) for key in ("comp", "suff")]
+        assert [float(cells[i]) for i in (1, 2, 5, 6)] == pytest.approx(expected, abs=6e-4)
+        assert cells[1:3] != cells[5:7]  # or the line above could not tell own from random
+
+
+def test_tuning_scores_validation_rows_alone(tiny, toy, monkeypatch, capsys):
+    monkeypatch.setitem(data.DATASETS, "toy", lambda _: replace(toy, val=toy.val[:5], test=None))
+    changes = json.dumps({"dataset": "toy", "encoder": tiny, "max_steps": 1, "train_size": 4, "k": [20]})
+    tune.main([changes])
+    figures = json.loads(capsys.readouterr().out.partition(changes)[2])
+    assert figures["rows"] == 5 and figures["by_k"].keys() == figures["random"]["by_k"].keys() == {"20"}
 
 
 def test_results_of_another_size_are_refused(small, monkeypatch):
