@@ -1,16 +1,21 @@
-"""Try other settings for the laptop preset. It prints validation figures and never scores the test rows.
+"""Try other settings for the laptop preset. It scores validation rows, and never the test rows.
 
 python experiments/tune.py '{"lr": 1e-4}' '{"dropout": 0.1, "epochs": 4}'
+
+Each trial's figures are printed, and kept in experiments/results/tune/ under the name of its changes.
 """
 
 import json
+import re
 import sys
 import tempfile
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import data
 import loop
+import record
 import runs
 import scoring
 import train
@@ -36,7 +41,10 @@ def main(argv: list[str]) -> None:
     for changes in argv or sys.exit(__doc__):
         settings = runs.configure(**{"dataset": "esnli-small", "preset": "laptop"} | json.loads(changes))
         with tempfile.TemporaryDirectory() as folder:
-            print(changes, json.dumps(trial(settings, Path(folder))[1]), flush=True)
+            figures = trial(settings, Path(folder))[1]
+        print(changes, json.dumps(figures), flush=True)
+        name = "-".join(re.findall(r"[\w.]+", changes)) or "default"
+        record.record(f"tune/{name}", settings.device, {"settings": asdict(settings), "validation": figures})
 
 
 if __name__ == "__main__":

@@ -87,12 +87,15 @@ def test_the_grid_is_scored_at_half_on_validation_rows_alone(small, toy, monkeyp
         assert cells[1:3] != cells[5:7]  # or the line above could not tell own from random
 
 
-def test_tuning_scores_validation_rows_alone(tiny, toy, monkeypatch, capsys):
+def test_tuning_scores_validation_rows_alone(tiny, toy, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(record, "RESULTS", tmp_path)
     monkeypatch.setitem(data.DATASETS, "toy", lambda _: replace(toy, val=toy.val[:5], test=None))
     changes = json.dumps({"dataset": "toy", "encoder": tiny, "max_steps": 1, "train_size": 4, "k": [20]})
     tune.main([changes])
     figures = json.loads(capsys.readouterr().out.partition(changes)[2])
     assert figures["rows"] == 5 and figures["by_k"].keys() == figures["random"]["by_k"].keys() == {"20"}
+    (kept,) = (json.loads(path.read_text()) for path in tmp_path.glob("tune/*.json"))
+    assert kept["validation"] == figures and kept["settings"]["k"] == [20]
 
 
 def test_results_of_another_size_are_refused(small, monkeypatch):
