@@ -37,8 +37,8 @@ SIZES: dict[str, dict[str, dict[str, Any]]] = {
         "esnli": {"dataset": "esnli-small", "max_steps": 560, "eval_size": 1000},
         "cose": {"dataset": "cose", "max_steps": 160, "eval_size": 1000},
         "grid": {"dataset": "cose", "max_steps": 100, "eval_size": 1000},
-        "best": {"dataset": "esnli-small", "encoder": "FacebookAI/roberta-base", "lr": 1.5e-4, "epochs": 4}
-        | {"faithfulness": 0.3, "balance": 0.4},  # it aims at plausibility, which these raise on validation rows
+        "best": {"dataset": "esnli-small", "encoder": "FacebookAI/roberta-base", "lr": 1e-4, "epochs": 4}
+        | {"layer_decay": 0.9, "faithfulness": 0.3, "balance": 0.4},  # these raise plausibility on validation rows
     },
     "paper": {
         "esnli": {"dataset": "esnli"},
