@@ -37,7 +37,7 @@ SIZES: dict[str, dict[str, dict[str, Any]]] = {
         "esnli": {"dataset": "esnli-small", "max_steps": 560, "eval_size": 1000},
         "cose": {"dataset": "cose", "max_steps": 160, "eval_size": 1000},
         "grid": {"dataset": "cose", "max_steps": 100, "eval_size": 1000},
-        "best": {"dataset": "esnli-small", "encoder": "FacebookAI/roberta-base", "lr": 1e-4, "epochs": 4}
+        "best": {"dataset": "esnli-small", "encoder": "FacebookAI/roberta-base", "lr": 1e-4, "epochs": 3}
         | {"layer_decay": 0.9, "faithfulness": 0.3, "balance": 0.4},  # these raise plausibility on validation rows
     },
     "paper": {
