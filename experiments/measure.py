@@ -35,9 +35,6 @@ for seed in range(3):
     # With no highlights, only the gradient through top-k can teach the extractor anything.
     for estimator in ("aimle", "none"):
         COMMANDS[f"no-highlights/toy-{estimator}-{seed}"] = f"--plausibility 0 --estimator {estimator} --seed {seed}"
-    COMMANDS[f"no-highlights/esnli-small-{seed}"] = (
-        f"--dataset esnli-small --plausibility 0 --epochs 2 --eval-size 3000 --seed {seed}"
-    )
 
 SCORES = {  # score.py commands, on a run above
     "scores/audit": "esnli-small --audit --eval-size 2000",
