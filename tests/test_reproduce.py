@@ -167,3 +167,12 @@ def test_at_the_papers_size_the_best_run_is_the_default_one():
     best = studies.Run("best")
     assert reproduce.result_name(best, "paper") == reproduce.result_name(studies.REFER, "paper")
     assert "audit" in reproduce.wanted(best, "paper")
+
+
+def test_the_papers_size_trains_with_the_papers_settings(small, monkeypatch):
+    stand_in = reproduce.SIZES["laptop"]["esnli"]
+    monkeypatch.setitem(reproduce.SIZES, "paper", dict.fromkeys(reproduce.SIZES["paper"], stand_in))
+    reproduce.main(["errors", "best", "--preset", "paper"])
+    (found,) = (json.loads(path.read_text()) for path in small.parent.glob("*/runs/*.json"))
+    assert (found["settings"]["preset"], found["settings"]["lr"]) == ("paper", 2e-5)
+    assert sorted(path.name for path in small.parent.glob("paper/*.md")) == ["best.md", "errors.md"]
