@@ -57,6 +57,11 @@ def load_weights(name: str, network: nn.Module, table: list[tuple[str, str]], un
     """Rename each tensor by `table`, drop the `unused`, and the first `skip` positions. Any misfit is an error."""
     path, weights = find(name, "model.safetensors", "pytorch_model.bin"), {}
     with reading(path, REFETCH):
+        if path.suffix == ".bin" and path.read_bytes()[:1] == b"\x80":  # a bare pickle, where a zip starts with "PK"
+            raise UserError(
+                f"{path}: is in torch's old, unzipped format, which cannot be loaded safely; "
+                "give --encoder a copy that has a model.safetensors"
+            )
         theirs = read_safetensors(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
     for key, tensor in theirs.items():
         for pattern, replacement in table:

@@ -56,7 +56,7 @@ class Trainer:
                 module.compile(dynamic=True)
         self.model, self.shared = model, None
         if ranks.WORLD > 1:
-            self.shared = DistributedDataParallel(model, broadcast_buffers=False, find_unused_parameters=True)
+            self.shared = DistributedDataParallel(model, forward_sync_buffers=False, find_unused_parameters=True)
 
     def step(self, rows: Sequence[Row], lr: float, stop: bool = False) -> dict[str, float]:
         """One update. Returns the loss, its terms, AIMLE's state, and whether any rank wants to `stop`."""

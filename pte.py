@@ -130,7 +130,7 @@ class PtE(Method):
     def write(self, batch: Batch, memory: Memory, labels: Sequence[int]) -> list[str]:
         prefixes = [self.prefix(row.example, label) for row, label in zip(batch.rows, labels, strict=True)]
         outputs = self.writer.t5.generate(memory, prefixes, LONGEST)
-        return [text.strip() for text in self.schema.tokenizer.backend.decode_batch(outputs)]
+        return [self.schema.tokenizer.backend.decode(output).strip() for output in outputs]
 
     @torch.no_grad()
     def say(self, rows: Sequence[Row]) -> list[str]:

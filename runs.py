@@ -54,7 +54,7 @@ class Run:
 
 def assemble(network: Encoder | T5, schema: Schema, settings: Settings) -> Run:
     if isinstance(network, T5):
-        schema = replace(schema, tokenizer=Prompter(schema.tokenizer.backend))
+        schema = replace(schema, tokenizer=Prompter(schema.tokenizer.source))
     return Run(METHODS[settings.method](network, schema, settings).to(settings.device), schema.tokenizer, schema.labels)
 
 
@@ -130,7 +130,7 @@ def claim(folder: Path, run: Run, resume: bool) -> Iterator[None]:
             if not (folder / CHECKPOINT).exists():
                 network = {"encoder": asdict(run.model.config), "labels": run.labels, "shape": run.model.schema.shape}
                 write_json(folder / SETTINGS, {"format": FORMAT, "settings": settings} | network)
-                write_text(folder / TOKENIZER, run.tokenizer.backend.to_str())
+                write_text(folder / TOKENIZER, run.tokenizer.source)
         yield
 
 

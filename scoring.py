@@ -181,7 +181,7 @@ def score_ranking(rows: Sequence[Row], rankings: Sequence[Ranking], run_ks: Sequ
 
         # Each piece takes its word's value. A special token's word is -1, so it takes the appended one.
         words = [rows[i].tokens[2, : rows[i].widths[0]] for i in marked]
-        token_scores = [np.append(s, -np.inf)[w] for s, w in zip(scores, words, strict=True)]
+        token_scores = [np.pad(s, (0, 1), constant_values=-np.inf)[w] for s, w in zip(scores, words, strict=True)]
         token_gold = [np.append(g, False)[w] for g, w in zip(gold, words, strict=True)]
         paper["token_f1"] = metrics.paper_token_f1(token_scores, token_gold)
         paper["auprc"] = metrics.auprc(token_scores, token_gold)

@@ -1,12 +1,14 @@
 """Words to a checkpoint's token ids, one word at a time, so that every piece knows its word."""
 
 import io
+import json
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import tokenizers
-from tokenizers import models, normalizers, processors
 
 import hub
 from files import reading
@@ -18,15 +20,25 @@ FIRST, SECOND = -1, -2
 
 
 class Tokenizer:
-    def __init__(self, backend: tokenizers.Tokenizer) -> None:
-        self.backend = backend
-        backend.no_padding()  # some tokenizer files pad and truncate to 128
-        backend.no_truncation()
-        backend.encode_special_tokens = True  # a literal "[SEP]" in a text is text
-        self.unknown = next(i for i in map(backend.token_to_id, ("[UNK]", "<unk>")) if i is not None)
-        self.templates = {1: read_template(backend.encode("a")), 2: read_template(backend.encode("a", "a"))}
+    def __init__(self, source: str) -> None:
+        # The text of a tokenizer.json. A run saves it as it came, because tokenizers 1 writes what 0.23 cannot read.
+        self.source = source
+        self.backend, self.encode = open_backend(source)
+        self.unknown = next(i for i in map(self.backend.token_to_id, ("[UNK]", "<unk>")) if i is not None)
+        self.templates = {1: self.read_template("a"), 2: self.read_template(("a", "a"))}
         self._markers = {token for token, _ in self.templates[2]}
         self._cache: dict[str, list[int]] = {}
+
+    def read_template(self, probe: str | tuple[str, str]) -> Layout:
+        """The special tokens around one "a" or two, and where the texts stand among them."""
+        text = self.encode("a", add_special_tokens=False).ids  # it may be several pieces
+        encoding, slots, layout = self.encode(probe), iter((FIRST, SECOND)), []
+        for token, kind in zip(encoding.ids, encoding.type_ids, strict=True):
+            if token == text[0]:
+                layout.append((next(slots), kind))
+            elif token not in text:
+                layout.append((token, kind))
+        return layout
 
     def pieces(self, words: Sequence[str]) -> list[list[int]]:
         """Each word's ids. Joined, they are the ids of " ".join(words)."""
@@ -47,17 +59,22 @@ class Tokenizer:
 
     def _encode(self, word: str) -> list[int]:
         text = word.encode(errors="replace").decode()  # JSON and the command line can hold half a character
-        ids = self.backend.encode(text, add_special_tokens=False).ids
+        ids = self.encode(text, add_special_tokens=False).ids
         # Even a word that the normaliser erases needs a piece to score, and none may pass for a marker.
         self._cache[word] = [self.unknown if i in self._markers else i for i in ids] or [self.unknown]
         return self._cache[word]
 
 
-def read_template(probe: tokenizers.Encoding) -> Layout:
-    """The special tokens of an encoding, and where its texts stand among them."""
-    items = zip(probe.ids, probe.type_ids, probe.sequence_ids, strict=True)
-    layout = [(token if text is None else (FIRST, SECOND)[text], kind) for token, kind, text in items]
-    return [item for i, item in enumerate(layout) if item[0] >= 0 or item not in layout[:i]]  # "a" may be two pieces
+def open_backend(source: str) -> tuple[Any, Callable[..., Any]]:
+    """A tokenizer and its `encode`. This is all that differs between tokenizers 1 and the 0.23 of transformers."""
+    backend: Any = tokenizers.Tokenizer.from_str(source)
+    if hasattr(backend, "compile"):
+        backend = backend.compile()
+        return backend, partial(backend.encode, encode_special_tokens=True, padding=None, truncation=None)
+    backend.no_padding()  # some tokenizer files pad and truncate to 128
+    backend.no_truncation()
+    backend.encode_special_tokens = True  # a literal "[SEP]" in a text is text
+    return backend, lambda text, **options: backend.encode_batch([text], **options)[0]
 
 
 def load_tokenizer(name: str) -> Tokenizer:
@@ -70,10 +87,10 @@ def read_tokenizer(path: Path, remedy: str) -> Tokenizer:
     with reading(path, remedy):
         if path.suffix == ".model":
             return Tokenizer(from_spiece(path.read_bytes()))
-        return Tokenizer(tokenizers.Tokenizer.from_file(str(path)))
+        return Tokenizer(path.read_text())
 
 
-def from_spiece(data: bytes) -> tokenizers.Tokenizer:
+def from_spiece(data: bytes) -> str:
     """Build BigBird's tokenizer from its SentencePiece file: a Unigram model that normalises only spaces."""
     NORMAL, UNKNOWN, USER_DEFINED = 1, 2, 4
     vocab: list[tuple[str, float]] = []
@@ -92,12 +109,19 @@ def from_spiece(data: bytes) -> tokenizers.Tokenizer:
             vocab.append((text, score))
         elif (field == 2 and values.get(3, b"\1")[0] != 1) or (field == 3 and values.get(2)):
             raise ValueError("only a Unigram model with no character map is supported")
-    backend = tokenizers.Tokenizer(models.Unigram(vocab, unknown, False))
-    spaces = normalizers.Replace(tokenizers.Regex(" +"), "▁")
-    backend.normalizer = normalizers.Sequence([normalizers.Strip(), normalizers.Prepend("▁"), spaces])
-    sep, cls = ((marker, backend.token_to_id(marker)) for marker in ("[SEP]", "[CLS]"))
-    backend.post_processor = processors.TemplateProcessing("[CLS] $A [SEP]", "[CLS] $A [SEP] $B [SEP]", [cls, sep])
-    return backend
+    ids = {text: i for i, (text, _) in enumerate(vocab)}
+    steps = [
+        {"type": "Strip", "strip_left": True, "strip_right": True},
+        {"type": "Prepend", "prepend": "▁"},
+        {"type": "Replace", "pattern": {"Regex": " +"}, "content": "▁"},
+    ]
+    parts = {
+        "version": "1.0",
+        "model": {"type": "Unigram", "vocab": vocab, "unk_id": unknown},
+        "normalizer": {"type": "Sequence", "normalizers": steps},
+        "post_processor": {"type": "BertProcessing", "cls": ("[CLS]", ids["[CLS]"]), "sep": ("[SEP]", ids["[SEP]"])},
+    }
+    return json.dumps(parts)
 
 
 def protobuf_fields(data: bytes) -> Iterator[tuple[int, bytes]]:

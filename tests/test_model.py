@@ -34,15 +34,14 @@ def test_real_weights_match_transformers(name):
     assert_same_states(load_encoder(name), theirs, x["input_ids"], x["token_type_ids"], x["attention_mask"])
 
 
-@pytest.mark.parametrize("zipped", [True, False])
-def test_random_big_bird_in_the_hubs_layout_matches_transformers(tmp_path, zipped):
+def test_random_big_bird_in_the_hubs_layout_matches_transformers(tmp_path):
     torch.manual_seed(0)
     shape = {"hidden_size": 48, "num_hidden_layers": 3, "num_attention_heads": 4, "intermediate_size": 96}
     theirs = transformers.BigBirdForPreTraining(transformers.BigBirdConfig(**shape))
     for parameter in theirs.parameters():  # biases and norms too, and large enough to tell the two GELUs apart
         parameter.data += 0.2 * torch.randn_like(parameter)
     weights = theirs.state_dict() | {"bert.embeddings.position_ids": torch.arange(4096)[None]}
-    torch.save(weights, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
+    torch.save(weights, tmp_path / "pytorch_model.bin")
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "big_bird", **shape}))  # the rest by default
     ids, mask = torch.randint(101, 50358, (2, 200)), (torch.arange(200) < torch.tensor([[200], [77]])).long()
     assert_same_states(load_encoder(str(tmp_path)), theirs.bert, ids, torch.zeros_like(ids), mask)
@@ -54,6 +53,16 @@ def edited(tiny, tmp_path, edit_weights=lambda weights: weights, **config):
     safetensors.torch.save_file(edit_weights(weights), folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(hub.read_config(tiny) | config))
     return str(folder)
+
+
+def test_the_old_unzipped_format_is_refused_with_a_remedy_that_works(tiny, tmp_path):
+    weights = safetensors.torch.load_file(Path(tiny, "model.safetensors"))
+    shutil.copy(Path(tiny, "config.json"), tmp_path)
+    torch.save(weights, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=False)
+    with pytest.raises(UserError, match="old, unzipped format.*model.safetensors"):
+        load_encoder(str(tmp_path))
+    safetensors.torch.save_file(weights, tmp_path / "model.safetensors")
+    torch.testing.assert_close(load_encoder(str(tmp_path)).state_dict(), load_encoder(tiny).state_dict())
 
 
 def test_berts_first_names_load(tiny, tmp_path):

@@ -21,7 +21,7 @@ def pair(request):
 
 def real_batch(name, rows):
     examples = data.sample(read_file(esnli_file("esnli_test.csv"), data.NLI_LABELS), rows, 0)
-    tokenizer = Prompter(load_tokenizer(name).backend)
+    tokenizer = Prompter(load_tokenizer(name).source)
     return collate([encode(example, tokenizer, 512) for example in examples])
 
 

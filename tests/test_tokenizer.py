@@ -48,7 +48,7 @@ def test_big_bird_matches_sentencepiece(big_bird, tmp_path):
     oracle = sentencepiece.SentencePieceProcessor(model_file=str(real_file("bigbird/spiece.model")))
     texts = sentences(["<pad>", "</s>", "<s>", "<unk>", "<sep_0>x", "▁a"])
     texts += {text for example in read_file(esnli_file("esnli_dev.csv"), NLI_LABELS) for text in example.texts}
-    (tmp_path / "tokenizer.json").write_text(big_bird.backend.to_str(), "utf-8")  # as a run folder keeps it
+    (tmp_path / "tokenizer.json").write_text(big_bird.source, "utf-8")  # as a run folder keeps it
     for tokenizer in (big_bird, read_tokenizer(tmp_path / "tokenizer.json", "")):
         assert [ids_of(tokenizer, text)[1:-1] for text in texts] == oracle.encode(texts)
 
