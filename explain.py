@@ -12,20 +12,19 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
+lazy from tqdm import tqdm
 
-import cli
-import data
-import runs
-from baselines import IG_STEPS
-from explanation import Explanation, page
 from files import UserError, command, write_text
-from formats import Example
-from scoring import pick_explainers, predict
-from settings import FP32
+from scoring import flags
+from settings import FP32, IG_STEPS
+lazy import data
+lazy import runs
+lazy from formats import Example
+lazy from scoring import Explanation, page, pick_explainers, predict
 
 CHUNK = 2048  # examples that are sorted by length together
 
@@ -33,7 +32,8 @@ CHUNK = 2048  # examples that are sorted by length together
 class Explainer:
     """A run, loaded once. The arguments are explain.py's flags.
 
-    In float32, unlike training: bfloat16's rounding would let an example's top k% depend on the rest of its batch.
+    It runs in float32, unlike training: bfloat16's rounding would let an example's top k% depend
+    on the rest of its batch.
     """
 
     def __init__(
@@ -49,10 +49,11 @@ class Explainer:
         self.run = runs.load(run, device, dtype, [k] if isinstance(k, int) else k)
         self.explainers = pick_explainers(self.run.model, explainer, steps)
         self.speaker: Any = runs.load(say, device, dtype) if say else None
-        if self.speaker and self.speaker.model.settings.method != "pte":
-            raise UserError(f"{say}: is a {self.speaker.model.settings.method} run; --say needs one of --method pte")
-        if self.speaker and self.speaker.labels != self.run.labels:
-            raise UserError(f"{say}: has the labels {', '.join(self.speaker.labels)}, not {', '.join(self.run.labels)}")
+        if self.speaker and not self.speaker.model.can_say_why:
+            method = self.speaker.model.settings.method
+            raise UserError(f"{say}: is a {method} run; --say needs one of --method pte")
+        if self.speaker:
+            self.speaker.require_labels(self.run.labels, say)
 
     def __call__(self, *texts: str) -> Explanation:
         """One text, a pair, or a question and then its choices."""
@@ -62,25 +63,33 @@ class Explainer:
         """Texts, or pairs of them, in batches. The results are in the same order."""
         if isinstance(inputs, str):
             raise UserError("`many` takes a list of texts, or of pairs, not one text")
-        return list(self.stream([self.example([texts] if isinstance(texts, str) else [*texts]) for texts in inputs]))
+        return list(self.stream(list(map(self.example, inputs))))
 
-    def example(self, texts: Sequence[str]) -> Example:
-        if bad := [text for text in texts if not isinstance(text, str) or not text.strip()]:
-            raise UserError(f"the input: {bad[0]!r} is not a text with a word in it"[:200])
-        split = 1 if self.run.model.schema.shape.choices else len(texts)
-        return Example(tuple(texts[:split]), choices=tuple(texts[split:]))
+    def example(self, texts: str | Sequence[str]) -> Example:
+        texts = (texts,) if isinstance(texts, str) else tuple(texts)
+        for text in texts:
+            if not isinstance(text, str) or not text.strip():
+                raise UserError(f"the input: {text!r:.150} is not a text with a word in it")
+        if self.run.model.schema.shape.choices:
+            return Example(texts[:1], choices=texts[1:])
+        return Example(texts)
 
-    def stream(self, examples: Sequence[Example], source: str = "the input") -> Iterator[Explanation]:
-        if "gold" in self.explainers and not all(example.highlight for example in examples):
-            raise UserError(f"{source}: --explainer gold needs *marked* words in every row")
-        model, rows = self.run.model, self.run.encode(examples, source)
-        with tqdm(None, "explaining", len(rows), unit="row", disable=len(rows) < 2, delay=0.5) as bar:
-            for start in range(0, len(rows), CHUNK):
-                predictions = predict(model, rows[start : start + CHUNK], self.explainers, done=bar.update)
+    def stream(self, examples: list[Example], source: str = "the input") -> Iterator[Explanation]:
+        for name, explainer in self.explainers.items():
+            if explainer.needs_highlights and not all(example.highlight for example in examples):
+                raise UserError(f"{source}: --explainer {name} needs *marked* words in every row")
+        model = self.run.model
+        rows = self.run.encode(examples, source)
+        with tqdm(
+            None, "explaining", len(rows), unit="row", disable=len(rows) < 2, delay=0.5
+        ) as bar:
+            for chunk in batched(rows, CHUNK):
+                predictions = predict(model, chunk, self.explainers, done=bar.update)
                 results = [Explanation(p, self.run.labels, model.settings.k) for p in predictions]
                 if self.speaker:
-                    told = [replace(p.row.example, label=int(p.probabilities.argmax())) for p in predictions]
-                    sentences = self.speaker.model.say(self.speaker.encode(told, f"{source}, for --say"))
+                    told = [replace(p.row.example, label=p.label) for p in predictions]
+                    asked = self.speaker.encode(told, f"{source}, for --say")
+                    sentences = self.speaker.model.say(asked)
                     for result, sentence in zip(results, sentences, strict=True):
                         result.sentence = sentence
                 bar.clear()
@@ -88,27 +97,38 @@ class Explainer:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = cli.parser(__doc__, FP32)
-    parser.add_argument("texts", nargs="*", help="one text, a pair, or a question and then its choices")
-    parser.add_argument("--file", help="explain a file's rows, or the test rows of a data set or folder")
-    parser.add_argument("--json", action="store_true", help="print one JSON record a line")
-    parser.add_argument("--html", type=Path, help="also write a page")
-    parser.add_argument("--say", type=Path, metavar="PTE_RUN", help="add a sentence for the label, by this run")
+    parser = flags.shared_parser(__doc__, FP32)
+    add = parser.add_argument
+    add("texts", nargs="*", help="one text, a pair, or a question and then its choices")
+    add("--file", help="explain a file's rows, or the test rows of a data set or folder")
+    add("--json", action="store_true", help="print one JSON record a line")
+    add("--html", type=Path, help="also write a page")
+    add("--say", type=Path, metavar="PTE_RUN", help="add a sentence for the label, by this run")
+    args = flags.parse(parser, argv)
+
     with command():
-        args = cli.parse(parser, argv)
         if bool(args.texts) == bool(args.file):
             raise UserError("give either the texts to explain, each in quotes, or --file")
-        cli.check_outputs([args.html], args.run, args.file)
-        explainer = Explainer(args.run, args.k, args.explainer, args.steps, args.say, args.device, args.dtype)
+        flags.check(args, [args.html], args.file)
+        explainer = Explainer(
+            args.run, args.k, args.explainer, args.steps, args.say, args.device, args.dtype
+        )
         if args.file:
-            examples = data.load_test(args.file, explainer.run.labels, args.data_dir, labelled=False)
+            examples = data.load_test(
+                args.file, explainer.run.labels, args.data_dir, labelled=False
+            )
+            examples = data.sample(examples, args.eval_size, 0)
         else:
             examples = [explainer.example(args.texts)]
-        colour, kept = sys.stdout.isatty() and not os.environ.get("NO_COLOR"), []
-        examples = data.sample(examples, args.eval_size, 0)
+
+        colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        kept = []  # only for a page, since a file may be large
         for i, result in enumerate(explainer.stream(examples, args.file or "the input")):
-            print(json.dumps(result.as_dict()) if args.json else "\n" * bool(i) + result.text(colour))
-            kept += [result] if args.html else []
+            if i and not args.json:
+                print()
+            print(json.dumps(result.as_dict()) if args.json else result.text(colour))
+            if args.html:
+                kept.append(result)
         if args.html:
             write_text(args.html, page(Path(args.file or args.run).name, kept))
 

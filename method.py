@@ -1,42 +1,69 @@
-"""What the training loop and the metrics ask of REFER, and of every baseline. B examples, W words, C classes."""
+"""What the training loop and the metrics ask of REFER, and of every baseline.
 
-from typing import Any, ClassVar
+Shapes: B examples, W words, C classes.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from batches import Batch, Schema
+from formats import Batch, Schema
 from settings import Settings
 
 
+class Answer(NamedTuple):
+    logits: Tensor  # (B, C)
+    seen: Batch  # what the task model read
+    scores: Any = None  # (B, W), where a ranking chose what it read
+    sentences: Sequence[Any] = ()  # one a row, where the method writes them
+
+
 class Method(nn.Module):
-    defaults: ClassVar[dict[str, Any]] = {}  # settings, where they are not the preset's
-    fixed: ClassVar[dict[str, Any]] = {}  # settings that it has no use for, or that define it
-    stages: ClassVar[dict[str, float]] = {"": 1}  # the parts that train in turn, and each one's share of the steps
-    reads_rationale: ClassVar[bool] = False  # whether it predicts from the top k% alone
-    writes: ClassVar[bool] = False  # whether it explains in words, with a T5
-    task: Any  # (batch, keep) to logits, as TaskModel
+    defaults: Mapping[str, Any] = frozendict()  # settings, where they are not the preset's
+    fixed: Mapping[str, Any] = frozendict()  # settings that it has no use for, or that define it
+    # The parts that train in turn, each with its share of the epochs. "" is the whole model.
+    stages: Mapping[str, float] = frozendict({"": 1})
+    reads_rationale = False  # whether it predicts from the top k% alone
+    writes = False  # whether it explains in words, with a T5
+    differentiable = True  # whether its logits have a gradient in the input
+    can_say_why = False  # whether it can write a sentence for any label that it is given
+    task: Any  # (batch, keep) to logits, as refer.TaskModel
 
     def __init__(self, network: Any, schema: Schema, settings: Settings) -> None:
         super().__init__()
-        self.config, self.schema, self.settings = network.config, schema, settings
+        self.config = network.config
+        self.schema = schema
+        self.settings = settings
         self.stage = ""  # the part that is being trained
         network.dropout = settings.dropout
+        self.build(network)
+
+    def build(self, network: Any) -> None:
+        """Make the method's parts from the pretrained network."""
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
-        """The whole objective, under "loss", and its terms."""
+        """The whole objective, under "loss", and any of its terms that should be logged."""
         raise NotImplementedError
 
     def scores(self, batch: Batch) -> Tensor:
         """How much each word matters, (B, W)."""
         raise NotImplementedError
 
-    def forward(self, batch: Batch) -> dict[str, Tensor]:
-        return self.loss(batch)  # DistributedDataParallel calls this
+    def answer(self, batch: Batch) -> Answer:
+        return Answer(self.task(batch), batch)
 
-    def ce(self, logits: Tensor, batch: Batch) -> Tensor:  # cross-entropy: (B, C) to (B,)
-        return F.cross_entropy(logits, batch.labels, reduction="none", label_smoothing=self.settings.smoothing)
+    def unguided(self) -> set[nn.Parameter]:
+        """The weights that learn at the `unguided_lr` share of the learning rate."""
+        return set()
+
+    def ce(self, logits: Tensor, batch: Batch) -> Tensor:
+        """The cross-entropy against the gold label: (B, C) to (B,)."""
+        smoothing = self.settings.smoothing
+        return F.cross_entropy(logits, batch.labels, reduction="none", label_smoothing=smoothing)
 
 
 def mean(losses: Tensor, batch: Batch) -> Tensor:
-    return losses.sum() / batch.examples  # a step may run as several batches: divide by all its rows, so they add up
+    """A step may run as several batches. Divided by the rows of the whole step, they add up."""
+    return losses.sum() / len(batch.step)

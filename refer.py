@@ -1,17 +1,22 @@
-"""REFER: a classifier, and an extractor that marks the words behind its predictions, trained together.
+"""REFER: a classifier, and an extractor that marks the words behind its predictions.
 
-    x --> extractor --> scores s --> top k% --> rationale r --> task model, on x, on r, and on x \\ r
+    x --> extractor --> scores s --> top k% --> rationale r --> task model, on x, r and x \\ r
                            |                                        |
              plausible: does s agree with people?     faithful: is r enough, and is it needed?
 
-x \\ r is the input without the rationale's words. The task model's loss on r and on x \\ r reaches the extractor
-through a gate on each word (model.py), then AIMLE's gradient for top-k (aimle.py). docs/method.md follows an example.
+x \\ r, "the rest", is the input without the rationale's words. The task model's loss on r and on
+the rest reaches the extractor in two hops: through the gate on each word (model.py) to r, and
+then through top-k (aimle.py) to s. docs/method.md follows one example, with real numbers.
 
 Ghasemi Madani and Minervini, "REFER: An End-to-end Rationale Extraction Framework for Explanation
 Regularization", 2023. Equation numbers are those of the first author's thesis.
 
 Shapes: B examples, T tokens (word pieces and special tokens), W words, D width, C classes,
 S sequences (B, or in multiple choice B * C).
+
+A `Batch` has, for each token (S, T): `ids`, `types`, `mask` (False on padding) and `word_index`;
+for each word (B, W): `words` (False on padding) and `gold` (True where people highlighted it);
+and `labels` (B,). `to_words` and `to_tokens` carry values between the two.
 """
 
 import copy
@@ -22,92 +27,119 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from aimle import ESTIMATORS
-from batches import Batch, Schema
+from formats import Batch
 from method import Method, mean
 from model import Encoder
-from settings import Settings
 
-SUFF_MARGIN = 0.1  # sufficiency, "r is enough": the loss on r should be this much lower than on x
-COMP_MARGIN = 1.0  # comprehensiveness, "r is needed": the loss on x \ r should be this much higher than on x
+SUFF_MARGIN = 0.1  # sufficiency, "r is enough": the loss on r should be this far below that on x
+COMP_MARGIN = 1.0  # comprehensiveness, "r is needed": the loss on the rest, this far above it
 
 
 class REFER(Method):
-    rest_trains_task = False  # whether the loss on x \ r updates the task model's weights: see `task_on_rest`
+    rest_trains_task = False  # see `task_on_rest`
+    aimle_options: frozendict = frozendict()  # none: aimle.py's defaults are ours
 
-    def __init__(self, encoder: Encoder, schema: Schema, settings: Settings) -> None:
-        super().__init__(encoder, schema, settings)
-        self.task = TaskModel(encoder, schema)
+    def build(self, encoder: Encoder) -> None:
+        self.task = TaskModel(encoder, self.schema.outputs)
         self.extractor = Extractor(copy.deepcopy(encoder))
-        self.aimle = ESTIMATORS[settings.estimator](noise=settings.noise, target=settings.target)
-
-    def scores(self, batch: Batch) -> Tensor:
-        return self.extractor(batch)
+        estimator = ESTIMATORS[self.settings.estimator]
+        self.aimle = estimator(self.settings.noise, self.settings.target, **self.aimle_options)
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
-        faithfulness, plausibility, ks = self.settings.faithfulness, self.settings.plausibility, self.settings.k
-        on_whole = self.ce(self.task(batch), batch)  # (B,): the cross-entropy against the gold label
+        """To add a term, add it to `loss`. Whatever is returned beside that goes to the log."""
+        faithfulness = self.settings.faithfulness
+        plausibility = self.settings.plausibility
+        ks = self.settings.k  # the rationale's size in percent: one, or several to average over
+
+        on_whole = self.ce(self.task(batch), batch)  # (B,)
         task = mean(on_whole, batch)  # eq. 5.1
         scores = self.extractor(batch)  # (B, W)
+
         suff = comp = plaus = torch.zeros_like(task)
-        if faithfulness:
-            for k in ks:
-                r = self.aimle(scores, batch.words, k)  # (B, W): 1 on the top k% of the words, else 0
-                # Only kept words get a gradient: r's words from the first pass, and the others from the second.
-                on_r = self.ce(self.task(batch, r), batch)
-                on_rest = self.ce(self.task_on_rest(batch, 1 - r), batch)
-                suff = suff + mean(F.relu(on_r - on_whole + SUFF_MARGIN), batch) / len(ks)  # eq. 5.2, 5.3
-                comp = comp + mean(F.relu(on_whole - on_rest + COMP_MARGIN), batch) / len(ks)  # eq. 5.4, 5.5
+        for k in ks if faithfulness else ():
+            r = self.aimle(scores, batch.words, k)  # (B, W): 1 on the top k% of the words, else 0
+            # A word gets its gradient from the pass that keeps it, so from one of these two.
+            on_r = self.ce(self.task(batch, r), batch)
+            on_rest = self.ce(self.task_on_rest(batch, 1 - r), batch)
+            not_enough = F.relu(on_r - on_whole + SUFF_MARGIN)  # eq. 5.2, 5.3
+            not_needed = F.relu(on_whole - on_rest + COMP_MARGIN)  # eq. 5.4, 5.5
+            suff = suff + mean(not_enough, batch) / len(ks)
+            comp = comp + mean(not_needed, batch) / len(ks)
         if plausibility:
             plaus = plausibility_loss(scores, batch, self.settings.balance)  # eq. 5.6
+
         loss = task + faithfulness * (suff + comp) + plausibility * plaus
         return {"loss": loss, "task": task, "suff": suff, "comp": comp, "plaus": plaus}
 
     def task_on_rest(self, batch: Batch, keep: Tensor) -> Tensor:
-        """The task model's logits, with a gradient for `keep` but none for its weights, unless `rest_trains_task`.
+        """The task model's logits, with a gradient for `keep` but none for its weights.
 
-        Here we depart from the paper. Comprehensiveness pays for a wrong answer on x \\ r. Trained on
-        that, the task model can learn to spot a cut input and fail on purpose, whichever words are gone.
+        Here we depart from the paper. Comprehensiveness pays for a wrong answer on the rest.
+        Trained on that, the task model can learn to spot a cut input and fail on purpose,
+        whichever words are gone.
         """
-        weights = {name: w if self.rest_trains_task else w.detach() for name, w in self.task.named_parameters()}
-        return torch.func.functional_call(self.task, weights, (batch, keep))
+        if self.rest_trains_task:
+            return self.task(batch, keep)
+        detached = {name: weight.detach() for name, weight in self.task.named_parameters()}
+        return torch.func.functional_call(self.task, detached, (batch, keep))
+
+    def scores(self, batch: Batch) -> Tensor:
+        return self.extractor(batch)
+
+    def unguided(self) -> set[nn.Parameter]:
+        """With no highlights AIMLE is the extractor's only teacher, and a noisy one."""
+        if self.settings.plausibility:
+            return set()
+        return set(self.extractor.parameters()) - set(self.task.parameters())
 
 
 def plausibility_loss(scores: Tensor, batch: Batch, balance: float) -> Tensor:
-    """Binary cross-entropy against the human highlight. Eq. 5.6 omits the other words, and so selects them all."""
-    rated = batch.words & batch.gold.any(1, keepdim=True)  # (B, W): the words of the rows that people highlighted
-    others = batch.rated_words - batch.gold_words
-    weight = (max(1, others) / max(1, batch.gold_words)) ** balance  # at balance 1, both kinds of word weigh the same
-    bce = torch.where(batch.gold, -weight * F.logsigmoid(scores), -F.logsigmoid(-scores))
-    return (bce * rated).sum() / max(1, batch.rated_words)
+    """Binary cross-entropy of the scores against the human highlight, on the rows that have one.
+
+    Eq. 5.6 has only the term for highlighted words, which selecting everything would minimise.
+    Those words are the fewer, so `balance` weighs them up: at 1, to as much as all the others.
+    """
+    # As in `mean`, we count over the whole step, of which this batch may be a part.
+    highlights = [row.gold for row in batch.step if row.gold.any()]
+    n_words = sum(map(len, highlights))
+    n_gold = sum(int(gold.sum()) for gold in highlights)
+    weight = (max(1, n_words - n_gold) / max(1, n_gold)) ** balance
+
+    losses = torch.where(batch.gold, -weight * F.logsigmoid(scores), -F.logsigmoid(-scores))
+    counted = batch.words & batch.gold.any(1, keepdim=True)  # (B, W)
+    return (losses * counted).sum() / max(1, n_words)
 
 
 class Extractor(nn.Module):
     def __init__(self, encoder: Encoder) -> None:
         super().__init__()
-        self.encoder, self.head = encoder, Head(encoder.config.width, 1)
+        self.encoder = encoder
+        self.head = Head(encoder.config.width, 1)
 
     def forward(self, batch: Batch) -> Tensor:
-        """A score for each word, (B, W): the mean of its pieces'. People highlight words, not pieces."""
+        """A score for each word, (B, W): the mean of its pieces'. People highlight whole words."""
         hidden = self.encoder(batch.ids, batch.types, batch.mask)  # (S, T, D)
         return batch.to_words(self.head(hidden).squeeze(-1))
 
 
 class TaskModel(nn.Module):
-    def __init__(self, encoder: Encoder, schema: Schema) -> None:
+    def __init__(self, encoder: Encoder, outputs: int) -> None:
+        """`outputs` is C, or 1 in multiple choice, where each choice is rated on its own."""
         super().__init__()
-        outputs = 1 if schema.shape.choices > 1 else len(schema.labels)  # each choice is rated on its own
-        self.encoder, self.head = encoder, Head(encoder.config.width, outputs)
+        self.encoder = encoder
+        self.head = Head(encoder.config.width, outputs)
 
     def forward(self, batch: Batch, keep: Tensor | None = None) -> Tensor:
         """Logits (B, C) for the whole input, or for only the words where `keep`, (B, W), is 1."""
-        batch = batch if keep is None else delete(batch, keep)
-        hidden = self.encoder(batch.ids, batch.types, batch.mask, batch.gate, first_only=True)  # (S, 1, D)
-        return self.head(hidden).view(len(batch.rows), -1)
+        if keep is not None:
+            batch = delete(batch, keep)
+        first = self.encoder(batch.ids, batch.types, batch.mask, batch.gate, first_only=True)
+        return self.head(first).view(len(batch.rows), -1)  # from (S, 1, outputs)
 
     def embed(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """The vectors of `ids`, and the padding token's. baselines.py passes vectors as ids, for their gradient."""
-        pad = 1 if self.encoder.config.family == "roberta" else 0
-        return self.encoder.tokens(ids), self.encoder.tokens.weight[pad]
+        """For explainers that take a gradient in the input: the vectors of `ids`, and padding's."""
+        padding = 1 if self.encoder.config.family == "roberta" else 0
+        return self.encoder.tokens(ids), self.encoder.tokens.weight[padding]
 
 
 def delete(batch: Batch, keep: Tensor) -> Batch:
@@ -118,10 +150,17 @@ def delete(batch: Batch, keep: Tensor) -> Batch:
     """
     gate = batch.to_tokens(keep, fill=1)  # (S, T); special tokens and choices always stay
     kept = batch.mask & (gate > 0)
-    width = int(kept.sum(1).max()) if kept.is_cpu else None  # asking a GPU would mean waiting for it
-    order = (~kept).argsort(dim=1, stable=True)[:, :width]  # (S, T'): kept tokens first
-    ids, types, word, mask, gate = (x.gather(1, order) for x in (batch.ids, batch.types, batch.word, kept, gate))
-    return replace(batch, ids=ids, types=types, word=word.where(mask, -1), mask=mask, gate=gate)
+    order = (~kept).argsort(dim=1, stable=True)  # kept tokens first
+    if kept.is_cpu:  # asking a GPU for the new width would mean waiting for it
+        order = order[:, : kept.sum(1).max()]
+    return replace(
+        batch,
+        ids=batch.ids.gather(1, order),
+        types=batch.types.gather(1, order),
+        word_index=batch.word_index.where(kept, -1).gather(1, order),
+        mask=kept.gather(1, order),
+        gate=gate.gather(1, order),
+    )
 
 
 class Head(nn.Linear):

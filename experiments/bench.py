@@ -14,6 +14,8 @@ from pathlib import Path
 
 import torch
 
+import clone  # noqa: F401
+
 import bench_commands
 import bench_explain
 import bench_generate
@@ -35,7 +37,9 @@ BENCHMARKS = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("benchmark", nargs="?", choices=list(BENCHMARKS), help="default: all")
     parser.add_argument("--encoder", default=Settings.encoder, help="for step and explain")
     parser.add_argument("--compile", action="store_true", help="for step")
@@ -48,9 +52,18 @@ def main() -> None:
     print(f"{settings.device} in {settings.dtype}: matrix products peak at {peak:.0f} GFLOP/s")
     for name in [chosen] if chosen else BENCHMARKS:
         figures = BENCHMARKS[name](settings)
-        parts = [name, Path(figures.get("encoder", "")).name, torch.device(settings.device).type, settings.dtype]
+        parts = [
+            name,
+            Path(figures.get("encoder", "")).name,
+            torch.device(settings.device).type,
+            settings.dtype,
+        ]
         parts += ["compiled"] * settings.compile
-        record("bench/" + "-".join(filter(None, parts)), settings.device, {"peak_gflops": peak} | figures)
+        record(
+            "bench/" + "-".join(filter(None, parts)),
+            settings.device,
+            {"peak_gflops": peak} | figures,
+        )
 
 
 if __name__ == "__main__":

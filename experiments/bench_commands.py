@@ -24,20 +24,28 @@ from typing import Any
 from transformers import BertConfig, BertModel
 
 import data
-import hub
 from baselines import METHODS
 from explain import Explainer
+from pretrained import hub
 from settings import Settings
 from timing import seconds
 
-ROOT, PAIR = Path(__file__).parent.parent, ("A dog runs along the beach with a stick.", "An animal is outside.")
+ROOT, PAIR = (
+    Path(__file__).parent.parent,
+    ("A dog runs along the beach with a stick.", "An animal is outside."),
+)
 
 
 def timed(script: str, *argv: object) -> tuple[float, float]:
     """A command's seconds, and its peak memory in MiB."""
-    start, command = time.perf_counter(), [sys.executable, script if script == "-c" else ROOT / script, *map(str, argv)]
+    start, command = (
+        time.perf_counter(),
+        [sys.executable, script if script == "-c" else ROOT / script, *map(str, argv)],
+    )
     with tempfile.TemporaryFile() as errors:
-        _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=errors).pid, 0)
+        _, status, usage = os.wait4(
+            subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=errors).pid, 0
+        )
         if status:
             errors.seek(0)
             sys.exit(errors.read().decode()[-2000:])
@@ -49,7 +57,14 @@ def write(path: Path, examples: Sequence[data.Example], rows: int) -> Path:
     with path.open("w", newline="", encoding="utf-8") as file:
         out = csv.writer(file)
         out.writerow(
-            ["gold_label", "Sentence1", "Sentence2", "Explanation_1", "Sentence1_marked_1", "Sentence2_marked_1"]
+            [
+                "gold_label",
+                "Sentence1",
+                "Sentence2",
+                "Explanation_1",
+                "Sentence1_marked_1",
+                "Sentence2_marked_1",
+            ]
         )
         for i, e in enumerate(islice(cycle(examples), rows)):
             marks = e.highlight or [bytes(len(text.split())) for text in e.texts]
@@ -72,17 +87,26 @@ def write(path: Path, examples: Sequence[data.Example], rows: int) -> Path:
 
 
 def commands(settings: Settings) -> dict[str, Any]:
-    figures: dict[str, Any] = {"import torch": min(timed("-c", "import torch")[0] for _ in range(3))}
+    figures: dict[str, Any] = {
+        "import torch": min(timed("-c", "import torch")[0] for _ in range(3))
+    }
     print(f"import torch: {figures['import torch']} s")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         pairs = data.sample(data.load_dataset("mnli").test, 1000, 0)
         short = write(folder / "short.csv", pairs, 1000)
-        reviews = [data.Example((e.texts[0], "The film is good."), 0) for e in data.load_dataset("movies").test]
+        reviews = [
+            data.Example((e.texts[0], "The film is good."), 0)
+            for e in data.load_dataset("movies").test
+        ]
         long = write(folder / "long.csv", reviews, 20)
         for method in [name for name in METHODS if name != "judge"]:
             flags = "--dataset esnli-small --preset laptop --max-steps 12 --eval-size 8 --method".split()
-            run = Path(f"runs/measure/esnli-small-{method}") if METHODS[method].writes else folder / method
+            run = (
+                Path(f"runs/measure/esnli-small-{method}")
+                if METHODS[method].writes
+                else folder / method
+            )
             if not METHODS[method].writes:
                 timed("train.py", *flags, method, "--out", run)
             speed = json.loads((run / "metrics.json").read_text())["train"]["examples_per_second"]
@@ -90,7 +114,9 @@ def commands(settings: Settings) -> dict[str, Any]:
             row["explain.py, one"] = min(timed("explain.py", run, *PAIR)[0] for _ in range(2))
             one = partial(Explainer(run), *PAIR)
             row["Python, one"] = round(min(seconds(one, settings) for _ in range(5)), 3)
-            if not method.startswith(("refer-", "unirex-", "sgt")):  # once trained, these run as refer or plain does
+            if not method.startswith(
+                ("refer-", "unirex-", "sgt")
+            ):  # once trained, these run as refer or plain does
                 row["explain.py, 1,000 short"] = timed("explain.py", run, "--file", short)[0]
                 many = partial(Explainer(run, dtype="auto").many, [e.texts for e in pairs])
                 row["Python, 1,000 short, dtype auto"] = round(seconds(many, settings), 2)
@@ -103,13 +129,20 @@ def commands(settings: Settings) -> dict[str, Any]:
 def rows(settings: Settings) -> dict[str, Any]:
     examples, figures = data.load_dataset("esnli-small").train, {}
     with tempfile.TemporaryDirectory() as name:
-        folder, flags = Path(name), "--preset laptop --train-size 999999 --eval-size 8 --max-steps".split()
+        folder, flags = (
+            Path(name),
+            "--preset laptop --train-size 999999 --eval-size 8 --max-steps".split(),
+        )
         for n, steps in ((100, 1), (549_367, 1), (8940, 20), (89_400, 20)):
             file, run = write(folder / f"{n}.csv", examples, n), folder / str(n)
-            figures[f"train {n}, {steps} steps"] = timed("train.py", "--dataset", file, "--out", run, *flags, steps)
+            figures[f"train {n}, {steps} steps"] = timed(
+                "train.py", "--dataset", file, "--out", run, *flags, steps
+            )
         for n in (1, 1000, 10_000):
             file = write(folder / "a.csv", examples, n)
-            figures[f"explain {n}"] = timed("explain.py", run, "--file", file, "--dtype", "auto", "--json")
+            figures[f"explain {n}"] = timed(
+                "explain.py", run, "--file", file, "--dtype", "auto", "--json"
+            )
             figures[f"score {n}"] = timed("score.py", run, "--dataset", file)
     return show(figures)
 
@@ -118,13 +151,20 @@ def flat(settings: Settings) -> dict[str, Any]:
     examples, figures = data.load_dataset("esnli-small").train, {}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+        sizes = {
+            "hidden_size": 16,
+            "intermediate_size": 16,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 1,
+        }
         BertModel(BertConfig.from_dict(sizes)).save_pretrained(folder)
         shutil.copy(hub.find(Settings.encoder, "tokenizer.json"), folder)
         flags = f"--preset laptop --encoder {folder} --train-size 999999 --eval-size 8 --epochs 1 --dtype float32"
         for n in (100, 8940, 89_400):
             file, run = write(folder / f"{n}.csv", examples, n), folder / str(n)
-            figures[f"train {n}"] = timed("train.py", "--dataset", file, "--out", run, *flags.split())
+            figures[f"train {n}"] = timed(
+                "train.py", "--dataset", file, "--out", run, *flags.split()
+            )
             figures[f"explain {n}"] = timed("explain.py", run, "--file", file, "--json")
             figures[f"score {n}"] = timed("score.py", run, "--dataset", file, "--dtype", "float32")
     return show(figures)

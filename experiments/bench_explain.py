@@ -14,7 +14,7 @@ from transformers import AutoModel
 
 import data
 import runs
-from batches import collate
+from formats import collate
 from hardware import autocast
 from scoring import pick_explainers, predict
 from settings import Settings
@@ -29,31 +29,47 @@ def bench(settings: Settings) -> dict[str, Any]:
         AutoModel.from_pretrained(settings.encoder).to(settings.device).eval(),
         data.load_dataset("esnli-small").test,
     )
-    rows, many = (sorted(run.encode(data.sample(test, n, 0), "test"), key=lambda row: row.size) for n in (ROWS, 1000))
+    rows, many = (
+        sorted(run.encode(data.sample(test, n, 0), "test"), key=lambda row: row.size)
+        for n in (ROWS, 1000)
+    )
 
     def logits(ids: Tensor, types: Tensor, mask: Tensor) -> Tensor:
         types = types.clamp(max=theirs.config.type_vocab_size - 1)
-        return run.model.task.head(theirs(ids, token_type_ids=types, attention_mask=mask).last_hidden_state[:, 0])
+        return run.model.task.head(
+            theirs(ids, token_type_ids=types, attention_mask=mask).last_hidden_state[:, 0]
+        )
 
     def captum(size: int, internal: int | None) -> None:
         method = LayerIntegratedGradients(logits, theirs.embeddings.word_embeddings)
         for start in range(0, len(rows), size):
             batch = collate(rows[start : start + size], settings.device)
-            blank, others = batch.ids.where(batch.word < 0, theirs.config.pad_token_id), (batch.types, batch.mask)
+            blank, others = (
+                batch.ids.where(batch.word_index < 0, theirs.config.pad_token_id),
+                (batch.types, batch.mask),
+            )
             with autocast(settings.device, settings.dtype):
                 with torch.no_grad():
                     target = logits(batch.ids, *others).argmax(1)
-                method.attribute(batch.ids, blank, target, others, STEPS, internal_batch_size=internal)
+                method.attribute(
+                    batch.ids, blank, target, others, STEPS, internal_batch_size=internal
+                )
 
     jobs: dict[str, Any] = {
         "captum, one at a time": (partial(captum, 1, None), rows),
         "captum, 2 examples by 100": (partial(captum, 2, 100), rows),
         "captum, 4 examples by 200": (partial(captum, 4, 200), rows),
-        "our integrated gradients": (partial(predict, run.model, rows, pick_explainers(run.model, "ig", STEPS)), rows),
+        "our integrated gradients": (
+            partial(predict, run.model, rows, pick_explainers(run.model, "ig", STEPS)),
+            rows,
+        ),
         "REFER's extractor": (partial(predict, run.model, many, pick_explainers(run.model)), many),
     }
     seconds = race({name: job for name, (job, _) in jobs.items()}, settings)
-    speed = {name: sum(len(row.gold) for row in explained) / seconds[name] for name, (_, explained) in jobs.items()}
+    speed = {
+        name: sum(len(row.gold) for row in explained) / seconds[name]
+        for name, (_, explained) in jobs.items()
+    }
     print(f"explaining e-SNLI test rows: {settings.encoder}, {STEPS} steps")
     for name, value in speed.items():
         print(f"  {name:26} {value:9.1f} words/s")

@@ -13,11 +13,11 @@ import torch
 from transformers import T5ForConditionalGeneration
 
 import data
-import hub
 import runs
 import t5
-from batches import Batch, collate
+from formats import Batch, collate
 from hardware import autocast
+from pretrained import networks
 from pte import LONGEST, EtP
 from settings import Settings
 from timing import seconds
@@ -30,11 +30,14 @@ def as_transformers(network: t5.T5, name: str) -> Any:
     theirs: Any = T5ForConditionalGeneration.from_pretrained(name)
     ours = network.state_dict()
     for key, tensor in network.state_dict().items():
-        for joined, parts in hub.JOINED.items():
+        for joined, parts in networks.JOINED.items():
             if f".{joined}." in key:
-                ours |= {key.replace(f".{joined}.", f".{p}."): x for p, x in zip(parts, tensor.chunk(2), strict=True)}
+                ours |= {
+                    key.replace(f".{joined}.", f".{p}."): x
+                    for p, x in zip(parts, tensor.chunk(2), strict=True)
+                }
     for key, parameter in theirs.named_parameters():
-        for pattern, replacement in hub.T5_NAMES:
+        for pattern, replacement in networks.T5_NAMES:
             key = re.sub(pattern, replacement, key)
         parameter.data.copy_(ours[key])
     return theirs
@@ -45,19 +48,33 @@ def bench(settings: Settings) -> dict[str, Any]:
     run = runs.load(RUN, settings.device, settings.dtype)
     assert isinstance(run.model, EtP)
     network, rows = run.model.writer.t5, run.encode(data.load_dataset("esnli-small").test, "test")
-    theirs = as_transformers(network, run.model.settings.encoder).to(settings.device, getattr(torch, settings.dtype))
+    theirs = as_transformers(network, run.model.settings.encoder).to(
+        settings.device, getattr(torch, settings.dtype)
+    )
     rows.sort(key=lambda row: row.size)
     batches = [collate(rows[i : i + BATCH], settings.device) for i in range(0, len(rows), BATCH)]
-    prefix, outputs = run.model.prefix(rows[0].example, 0), dict[str, list[list[int]]](transformers=[], ours=[])
+    prefix, outputs = (
+        run.model.prefix(rows[0].example, 0),
+        dict[str, list[list[int]]](transformers=[], ours=[]),
+    )
 
     def transformers(batch: Batch) -> None:
         start = torch.tensor([[t5.START, *prefix]] * len(batch.rows), device=settings.device)
         with torch.autocast(batch.ids.device.type, enabled=False):
-            ids = theirs.generate(batch.ids, attention_mask=batch.mask, decoder_input_ids=start, max_new_tokens=LONGEST)
-        outputs["transformers"] += [row[: (row + [t5.END]).index(t5.END)] for row in ids[:, start.shape[1] :].tolist()]
+            ids = theirs.generate(
+                batch.ids,
+                attention_mask=batch.mask,
+                decoder_input_ids=start,
+                max_new_tokens=LONGEST,
+            )
+        outputs["transformers"] += [
+            row[: (row + [t5.END]).index(t5.END)] for row in ids[:, start.shape[1] :].tolist()
+        ]
 
     def ours(batch: Batch) -> None:
-        outputs["ours"] += network.generate(network.encode(batch.ids, batch.mask), [prefix] * len(batch.rows), LONGEST)
+        outputs["ours"] += network.generate(
+            network.encode(batch.ids, batch.mask), [prefix] * len(batch.rows), LONGEST
+        )
 
     time = {"transformers": 0.0, "ours": 0.0}
     with autocast(settings.device, settings.dtype):
@@ -65,7 +82,10 @@ def bench(settings: Settings) -> dict[str, Any]:
             for job in (transformers, ours):
                 time[job.__name__] += seconds(partial(job, batch), settings)
     same = sum(a == b for a, b in zip(*outputs.values(), strict=True)) / len(rows)
-    print(f"generating for {len(rows):,} rows at batch {BATCH}: transformers {time['transformers']:.0f} s,", end=" ")
+    print(
+        f"generating for {len(rows):,} rows at batch {BATCH}: transformers {time['transformers']:.0f} s,",
+        end=" ",
+    )
     print(
         f"ours {time['ours']:.0f} s ({time['transformers'] / time['ours']:.1f}x); {same:.1%} of the outputs are equal"
     )

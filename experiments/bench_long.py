@@ -14,15 +14,13 @@ from torch import Tensor, nn
 from transformers import BigBirdConfig, BigBirdModel
 
 import runs
-from batches import Schema, collate
 from data import Example
-from formats import Shape
+from formats import Schema, Shape, collate
 from hardware import autocast
-from hub import load_encoder
 from model import Encoder
+from pretrained import load_encoder, load_tokenizer
 from settings import Settings
 from timing import Job, matrix_floor, peak_bytes, race
-from tokenizer import load_tokenizer
 
 LENGTHS = (1024, 4096)
 
@@ -33,23 +31,37 @@ def forward_backward(forward: Job) -> None:
     hidden.backward(torch.ones_like(hidden))
 
 
-def forwards(ours: Encoder, theirs: nn.Module, length: int, device: str) -> dict[str, dict[str, Job]]:
+def forwards(
+    ours: Encoder, theirs: nn.Module, length: int, device: str
+) -> dict[str, dict[str, Job]]:
     ids = torch.randint(101, ours.config.vocab, (1, length), device=device)
     gate = torch.ones(1, length, device=device, requires_grad=True)
-    x = torch.randn(1, length, ours.config.width, device=device, dtype=ours.norm.weight.dtype, requires_grad=True)
+    x = torch.randn(
+        1,
+        length,
+        ours.config.width,
+        device=device,
+        dtype=ours.norm.weight.dtype,
+        requires_grad=True,
+    )
     pattern = ours.pattern(ours.config, 0, ours.config.blocks(length)).to(device)
 
     # Their attention takes several masks, which the model around it builds: watch one call to get them.
     their_attention, calls = theirs.get_submodule("encoder.layer.0.attention.self"), []
     with (
-        their_attention.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True),
+        their_attention.register_forward_pre_hook(
+            lambda _, *call: calls.append(call), with_kwargs=True
+        ),
         torch.no_grad(),
     ):
         theirs(ids)
     (_, *masks), options = calls[0]
     our_layer: Any = ours.layers[0]
     return {
-        "model": {"transformers": lambda: theirs(ids), "ours": lambda: ours(ids, 0 * ids, ids > 0, gate)},
+        "model": {
+            "transformers": lambda: theirs(ids),
+            "ours": lambda: ours(ids, 0 * ids, ids > 0, gate),
+        },
         "attention": {
             "transformers": lambda: their_attention(x, *masks, **options),
             "ours": lambda: our_layer.attention(x, (gate - 1)[:, None, None], pattern, 0, False),
@@ -60,7 +72,9 @@ def forwards(ours: Encoder, theirs: nn.Module, length: int, device: str) -> dict
 def step_memory(encoder: Encoder, settings: Settings) -> float:
     """The paper preset's peak in MiB on a row that fills its token budget: activations, weights, gradients, AdamW."""
     tokenizer = load_tokenizer(Settings.encoder)  # any will do
-    settings = runs.configure(preset="paper", dataset="movies", device=settings.device, dtype=settings.dtype)
+    settings = runs.configure(
+        preset="paper", dataset="movies", device=settings.device, dtype=settings.dtype
+    )
     run = runs.assemble(encoder.float(), Schema(tokenizer, ("NEG", "POS"), Shape(1, 0)), settings)
     rows = run.encode([Example(("film " * 4094,), 0, (b"\1\0" * 2047,))], "a review")
     weights = sum(parameter.nbytes for parameter in run.model.parameters())
@@ -76,13 +90,15 @@ def step_memory(encoder: Encoder, settings: Settings) -> float:
 
 
 def bench(settings: Settings) -> dict[str, Any]:
-    config = BigBirdConfig.from_dict({"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0})
+    config = BigBirdConfig.from_dict(
+        {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    )
     theirs: Any = BigBirdModel(config)
     with tempfile.TemporaryDirectory() as folder:
         theirs.save_pretrained(folder)
         ours = load_encoder(folder)
     ours.to(settings.device, getattr(torch, settings.dtype)).train()
-    if settings.device == "cpu":  # as loop.Trainer has it
+    if settings.device == "cpu":  # as train.Trainer has it
         ours.tokens.sparse, ours.tokens.weight.grad = True, torch.zeros_like(ours.tokens.weight)
     theirs.to(settings.device, getattr(torch, settings.dtype)).train()
 
@@ -91,10 +107,16 @@ def bench(settings: Settings) -> dict[str, Any]:
     for length in LENGTHS:
         for part, pair in forwards(ours, theirs, length, settings.device).items():
             jobs = {name: partial(forward_backward, forward) for name, forward in pair.items()}
-            time = race(jobs, settings)  # this also leaves the weights' gradients in place, so they are not counted
+            time = race(
+                jobs, settings
+            )  # this also leaves the weights' gradients in place, so they are not counted
             memory = {name: peak_bytes(job) / 2**20 for name, job in jobs.items()}
             floor = matrix_floor(jobs["ours"], settings)
-            figures[f"{part}, {length}"] = {"seconds": time, "activation_mib": memory, "matrix_floor_seconds": floor}
+            figures[f"{part}, {length}"] = {
+                "seconds": time,
+                "activation_mib": memory,
+                "matrix_floor_seconds": floor,
+            }
             print(
                 f"  {part:9} {length} tokens: {time['transformers']:6.3f} s against {time['ours']:6.3f} s"
                 f" ({time['transformers'] / time['ours']:.1f}x; our products alone: {floor:.3f} s),"
@@ -102,5 +124,7 @@ def bench(settings: Settings) -> dict[str, Any]:
                 flush=True,
             )
     figures["step, 4096"] = {"peak_mib": step_memory(ours, settings)}
-    print(f"  a REFER step on 4,096 tokens holds at most {figures['step, 4096']['peak_mib']:.0f} MiB of tensors")
+    print(
+        f"  a REFER step on 4,096 tokens holds at most {figures['step, 4096']['peak_mib']:.0f} MiB of tensors"
+    )
     return figures

@@ -23,12 +23,12 @@ from transformers import AutoModel
 import data
 import runs
 from aimle import top_k_percent
-from batches import Batch, Row, by_length, collate, encode
+from formats import Batch, Row, by_length, collate, encode
 from hardware import autocast
-from loop import Trainer
 from refer import COMP_MARGIN, SUFF_MARGIN, plausibility_loss
 from settings import FP32, Settings
 from timing import matrix_floor, operations, race
+from train import Trainer
 
 PADDED = 125
 BATCHES = 20
@@ -40,20 +40,29 @@ class Masked(nn.Module):
 
     def __init__(self, settings: Settings, authors: bool) -> None:
         super().__init__()
-        self.settings, self.authors = replace(settings, dtype=FP32, dropout=0.0) if authors else settings, authors
+        self.settings, self.authors = (
+            replace(settings, dtype=FP32, dropout=0.0) if authors else settings,
+            authors,
+        )
         p = self.settings.dropout
         self.task, self.extractor = (
-            AutoModel.from_pretrained(settings.encoder, hidden_dropout_prob=p, attention_probs_dropout_prob=p)
+            AutoModel.from_pretrained(
+                settings.encoder, hidden_dropout_prob=p, attention_probs_dropout_prob=p
+            )
             for _ in range(2)
         )
         self.classify, self.rate = (nn.Linear(self.task.config.hidden_size, n) for n in (3, 1))
         self.to(settings.device).train()
-        self.optimizer = torch.optim.AdamW(self.parameters(), 2e-5, (0.9, 0.98), weight_decay=0, fused=not authors)
+        self.optimizer = torch.optim.AdamW(
+            self.parameters(), 2e-5, (0.9, 0.98), weight_decay=0, fused=not authors
+        )
 
     def loss(self, batch: Batch) -> Tensor:
         def run(encoder: nn.Module, mask: Tensor) -> Tensor:
             types = batch.types.clamp(max=self.task.config.type_vocab_size - 1)
-            return encoder(input_ids=batch.ids, attention_mask=mask, token_type_ids=types).last_hidden_state
+            return encoder(
+                input_ids=batch.ids, attention_mask=mask, token_type_ids=types
+            ).last_hidden_state
 
         def ce(keep: Tensor) -> Tensor:
             hidden = run(self.task, batch.mask & batch.to_tokens(keep, 1).bool())
@@ -69,8 +78,14 @@ class Masked(nn.Module):
         batch = collate(rows, self.settings.device)
         if self.authors:
             pad = partial(F.pad, pad=(0, PADDED - batch.ids.shape[1]))
-            word = pad(batch.word, value=-1)
-            batch = replace(batch, ids=pad(batch.ids), types=pad(batch.types), word=word, mask=pad(batch.mask))
+            word = pad(batch.word_index, value=-1)
+            batch = replace(
+                batch,
+                ids=pad(batch.ids),
+                types=pad(batch.types),
+                word_index=word,
+                mask=pad(batch.mask),
+            )
         with autocast(self.settings.device, self.settings.dtype):
             loss = self.loss(batch)
         if self.authors:
@@ -94,25 +109,41 @@ def bench(settings: Settings) -> dict[str, Any]:
     # An epoch's batches at evenly spaced lengths, so that they cost what the epoch does on average.
     rows = [encode(example, run.tokenizer, PADDED) for example in dataset.test]
     epoch = by_length(rows, settings.batch_size, np.random.default_rng(0))
-    epoch.sort(key=lambda batch: max(row.tokens.shape[1] for row in batch))
+    epoch.sort(key=lambda batch: max(row.tokens.size for row in batch))
     batches = [epoch[int((i + 0.5) * len(epoch) / BATCHES)] for i in range(BATCHES)]
 
     ours = partial(Trainer(run.model.train()).step, lr=2e-5)
     contenders: dict[str, tuple[Callable[[list[Row]], object], list[list[Row]]]] = {
-        "authors": (Masked(settings, authors=True).step, batches[9:11]),  # padded, every batch costs the same
+        "authors": (
+            Masked(settings, authors=True).step,
+            batches[9:11],
+        ),  # padded, every batch costs the same
         "tuned": (Masked(settings, authors=False).step, batches),
         "ours": (ours, batches),
     }
     seconds = race({name: partial(run_through, *job) for name, job in contenders.items()}, settings)
     speed = {name: sum(map(len, job[1])) / seconds[name] for name, job in contenders.items()}
-    with torch.compiler.set_stance("force_eager"):  # a compiled graph hides its operations from both counters
+    with torch.compiler.set_stance(
+        "force_eager"
+    ):  # a compiled graph hides its operations from both counters
         limit = sum(map(len, batches)) / matrix_floor(partial(run_through, ours, batches), settings)
-        counts = {name: operations(partial(step, batches[10])) for name, (step, _) in contenders.items()}
+        counts = {
+            name: operations(partial(step, batches[10])) for name, (step, _) in contenders.items()
+        }
 
     print(f"a training step: {settings.encoder}, batch {settings.batch_size}")
     for name, value in speed.items():
-        print(f"  {name:8} {value:7.1f} examples/s   ours is {speed['ours'] / value:4.1f}x   {counts[name]} operations")
+        print(
+            f"  {name:8} {value:7.1f} examples/s   ours is {speed['ours'] / value:4.1f}x   {counts[name]} operations"
+        )
     print(f"  our matrix products alone, at this device's peak, would allow {limit:.0f} examples/s")
     minutes = ESNLI_ROWS / speed["ours"] / 60
-    print(f"  so we run at {speed['ours'] / limit:.0%} of the peak, and an e-SNLI epoch takes {minutes:.1f} minutes")
-    return {"encoder": settings.encoder, "examples_per_second": speed, "matrix_limit": limit, "operations": counts}
+    print(
+        f"  so we run at {speed['ours'] / limit:.0%} of the peak, and an e-SNLI epoch takes {minutes:.1f} minutes"
+    )
+    return {
+        "encoder": settings.encoder,
+        "examples_per_second": speed,
+        "matrix_limit": limit,
+        "operations": counts,
+    }

@@ -12,6 +12,8 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
+import clone  # noqa: F401
+
 import runs
 import train
 from record import record, scored
@@ -34,7 +36,9 @@ for estimator in ("imle", "ste"):
 for seed in range(3):
     # With no highlights, only the gradient through top-k can teach the extractor anything.
     for estimator in ("aimle", "none"):
-        COMMANDS[f"no-highlights/toy-{estimator}-{seed}"] = f"--plausibility 0 --estimator {estimator} --seed {seed}"
+        COMMANDS[f"no-highlights/toy-{estimator}-{seed}"] = (
+            f"--plausibility 0 --estimator {estimator} --seed {seed}"
+        )
 
 SCORES = {  # score.py commands, on a run above
     "scores/audit": "esnli-small --audit --eval-size 2000",
@@ -43,8 +47,8 @@ SCORES = {  # score.py commands, on a run above
     "scores/cad": "esnli-small --dataset cad",
 }
 for explainer in ("own", "ig", "gxi", "loo", "gold"):
-    SCORES[f"scores/explainer-{explainer}"] = "esnli-small --eval-size 300" + f" --explainer {explainer}" * (
-        explainer != "own"
+    SCORES[f"scores/explainer-{explainer}"] = (
+        "esnli-small --eval-size 300" + f" --explainer {explainer}" * (explainer != "own")
     )
 
 
@@ -52,19 +56,33 @@ def measure(name: str) -> None:
     if name in SCORES:
         run, *flags = SCORES[name].split()
         figures = scored([f"runs/measure/{run}", *flags])
-        record(name, resolve().device, {"command": f"score.py runs/measure/{SCORES[name]}", "test": figures})
+        record(
+            name,
+            resolve().device,
+            {"command": f"score.py runs/measure/{SCORES[name]}", "test": figures},
+        )
     else:
         out, command = Path("runs/measure", name), f"{COMMANDS[name]} --preset laptop"
         train.main([*command.split(), "--out", str(out), "--resume"])
         settings, results = runs.describe(out)[0], json.loads((out / runs.METRICS).read_text())
-        record(name, settings.device, {"command": f"train.py {command}", "settings": asdict(settings)} | results)
+        record(
+            name,
+            settings.device,
+            {"command": f"train.py {command}", "settings": asdict(settings)} | results,
+        )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("patterns", nargs="+", help="of these names: " + ", ".join(COMMANDS | SCORES))
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "patterns", nargs="+", help="of these names: " + ", ".join(COMMANDS | SCORES)
+    )
     for pattern in parser.parse_args().patterns:
-        for name in fnmatch.filter(COMMANDS | SCORES, pattern) or parser.error(f"nothing is called {pattern}"):
+        for name in fnmatch.filter(COMMANDS | SCORES, pattern) or parser.error(
+            f"nothing is called {pattern}"
+        ):
             measure(name)
 
 

@@ -15,10 +15,14 @@ RESULTS = Path(__file__).parent / "results"
 
 
 def git(*arguments: str) -> str:
-    return subprocess.run(["git", *arguments], cwd=RESULTS.parent, capture_output=True, text=True).stdout.strip()
+    return subprocess.run(
+        ["git", *arguments], cwd=RESULTS.parent, capture_output=True, text=True
+    ).stdout.strip()
 
 
-COMMIT = git("describe", "--always", "--dirty")  # read at the start, while the files are those that were imported
+COMMIT = git(
+    "describe", "--always", "--dirty"
+)  # read at the start, while the files are those that were imported
 
 
 def scored(argv: list[str]) -> dict[str, Any]:
@@ -29,7 +33,9 @@ def scored(argv: list[str]) -> dict[str, Any]:
 
 
 def record(name: str, device: str, figures: dict[str, Any]) -> None:
-    vectors = torch.backends.cpu.get_cpu_capability()  # CPUs that go by one name can differ several times in speed
+    vectors = (
+        torch.backends.cpu.get_cpu_capability()
+    )  # CPUs that go by one name can differ several times in speed
     cpu = f"{torch.cpu.get_capabilities()['cpu_name']} with {vectors}, {torch.get_num_threads()} threads"
     hardware = torch.cuda.get_device_name(device) if device.startswith("cuda") else cpu
     path = RESULTS / f"{name}.json"

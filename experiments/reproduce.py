@@ -22,6 +22,8 @@ from typing import Any
 import torch
 from filelock import FileLock
 
+import clone  # noqa: F401
+
 import record
 import runs
 import score
@@ -37,8 +39,17 @@ SIZES: dict[str, dict[str, dict[str, Any]]] = {
         "esnli": {"dataset": "esnli-small", "max_steps": 560, "eval_size": 1000},
         "cose": {"dataset": "cose", "max_steps": 160, "eval_size": 1000},
         "grid": {"dataset": "cose", "max_steps": 100, "eval_size": 1000},
-        "best": {"dataset": "esnli-small", "encoder": "FacebookAI/roberta-base", "lr": 1e-4, "epochs": 3}
-        | {"layer_decay": 0.9, "faithfulness": 0.3, "balance": 0.4},  # these raise plausibility on validation rows
+        "best": {
+            "dataset": "esnli-small",
+            "encoder": "FacebookAI/roberta-base",
+            "lr": 1e-4,
+            "epochs": 3,
+        }
+        | {
+            "layer_decay": 0.9,
+            "faithfulness": 0.3,
+            "balance": 0.4,
+        },  # these raise plausibility on validation rows
     },
     "paper": {
         "esnli": {"dataset": "esnli"},
@@ -60,7 +71,12 @@ def result_name(run: Run, preset: str) -> str:
 
 
 def given(run: Run, preset: str) -> dict[str, Any]:
-    return {"preset": preset} | SIZES[preset][run.size] | run.settings | (AS_PRINTED if run.method != "refer" else {})
+    return (
+        {"preset": preset}
+        | SIZES[preset][run.size]
+        | run.settings
+        | (AS_PRINTED if run.method != "refer" else {})
+    )
 
 
 def saved(run: Run, preset: str) -> dict[str, Any]:
@@ -68,14 +84,18 @@ def saved(run: Run, preset: str) -> dict[str, Any]:
     found = json.loads(path.read_text()) if path.exists() else {}
     for name, value in given(run, preset).items():
         if found and (was := found["settings"][name]) != value:
-            raise UserError(f"{path} has {name} {was}, not {value}; delete it, and its folder in runs/{preset}")
+            raise UserError(
+                f"{path} has {name} {was}, not {value}; delete it, and its folder in runs/{preset}"
+            )
     return found
 
 
 def wanted(run: Run, preset: str) -> list[str]:
     """The scores that any study wants of a run. They are all taken at once, while its weights are at hand."""
     needs = [need for study in STUDIES.values() for need in study.needs]
-    names = {name for other, name in needs if result_name(other, preset) == result_name(run, preset)}
+    names = {
+        name for other, name in needs if result_name(other, preset) == result_name(run, preset)
+    }
     return sorted(filter(has_data, names if "validation" in names else names | {"test"}))
 
 
@@ -85,7 +105,11 @@ def done(run: Run, preset: str) -> bool:
 
 def has_data(name: str) -> bool:
     """Three of the paper's files have no download."""
-    paths = [Path(os.path.expandvars(word)) for word in SCORES.get(name, "").split() if word.startswith("$")]
+    paths = [
+        Path(os.path.expandvars(word))
+        for word in SCORES.get(name, "").split()
+        if word.startswith("$")
+    ]
     return all(map(existing, paths))
 
 
@@ -94,7 +118,10 @@ def take_score(name: str, folder: Path) -> dict[str, Any]:
         return json.loads((folder / runs.METRICS).read_text())["test"]
     if name in EXAMPLES:
         return Explainer(folder, k=EXAMPLE_KS)(*EXAMPLES[name]).as_dict()
-    flags = [str(existing(Path(os.path.expandvars(w)))) if w.startswith("$") else w for w in SCORES[name].split()]
+    flags = [
+        str(existing(Path(os.path.expandvars(w)))) if w.startswith("$") else w
+        for w in SCORES[name].split()
+    ]
     if rows := runs.describe(folder)[0].eval_size:
         flags += ["--eval-size", str(rows)]
     if "--audit" in flags:
@@ -115,10 +142,14 @@ def complete(run: Run, preset: str) -> None:
     else:
         train.train(settings, folder, resume=True)
         training = json.loads((folder / runs.METRICS).read_text())["train"]
-    if found.get("train") != training:  # the figures of one file must all come from the same weights
+    if (
+        found.get("train") != training
+    ):  # the figures of one file must all come from the same weights
         last_step = json.loads((folder / runs.LOG).read_text().splitlines()[-1])
         found = {"settings": asdict(settings), "train": training, "beta": last_step.get("beta")}
-    scores |= {key: take_score(key, folder) for key in wanted(run, preset) if key not in found | scores}
+    scores |= {
+        key: take_score(key, folder) for key in wanted(run, preset) if key not in found | scores
+    }
     rounded = json.loads(json.dumps(scores), parse_float=lambda number: round(float(number), 4))
     record.record(name, settings.device, found | rounded)
 
@@ -145,7 +176,10 @@ def side_by_side(todo: list[Run], preset: str, workers: int) -> None:
     started: list[SpawnProcess] = []
     try:
         for run in todo:
-            while len(busy := [process.sentinel for process in started if process.is_alive()]) >= workers:
+            while (
+                len(busy := [process.sentinel for process in started if process.is_alive()])
+                >= workers
+            ):
                 connection.wait(busy)
             process = SpawnProcess(target=work, name=run.name, args=(run, preset, threads))
             process.start()
@@ -167,10 +201,14 @@ def write_page(name: str, preset: str) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     about = "\n".join(f"  {name:12}{study.title}" for name, study in STUDIES.items())
-    parser = argparse.ArgumentParser(description=f"{__doc__}\n{about}", formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=f"{__doc__}\n{about}", formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("studies", nargs="*", metavar="STUDY", help="default: all")
     parser.add_argument("--preset", default="laptop", choices=list(SIZES))
-    parser.add_argument("--workers", type=int, default=1, help="runs at a time; on CPU, one a core is fastest")
+    parser.add_argument(
+        "--workers", type=int, default=1, help="runs at a time; on CPU, one a core is fastest"
+    )
     args = parser.parse_args(argv)
     if unknown := [name for name in args.studies if name not in STUDIES]:
         parser.error(f"no study is called {unknown[0]}; choose from {', '.join(STUDIES)}")
@@ -180,17 +218,23 @@ def main(argv: list[str] | None = None) -> None:
     with command("interrupted; the same command goes on from here"):
         left = [run for run in needed.values() if not done(run, preset)]
         print(f"{len(needed) - len(left)} of {len(needed)} runs are done", flush=True)
-        shared = [run for run in left if args.workers > 1 and run.size != "best"]  # that one is timed on every core
+        shared = [
+            run for run in left if args.workers > 1 and run.size != "best"
+        ]  # that one is timed on every core
         if shared:
             side_by_side(shared, preset, args.workers)
         for run in left:
             if run not in shared:
                 attempt(run, preset)
-        whole = [name for name in chosen if all(done(run, preset) for run, _ in STUDIES[name].needs)]
+        whole = [
+            name for name in chosen if all(done(run, preset) for run, _ in STUDIES[name].needs)
+        ]
         for name in whole:
             write_page(name, preset)
     if whole != chosen:
-        sys.exit(f"error: a run failed, so there is no page for {', '.join(n for n in chosen if n not in whole)}")
+        sys.exit(
+            f"error: a run failed, so there is no page for {', '.join(n for n in chosen if n not in whole)}"
+        )
 
 
 if __name__ == "__main__":

@@ -30,7 +30,11 @@ class Run:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {f.name: getattr(self, f.name) for f in fields(self)[1:] if getattr(self, f.name) != f.default}
+        return {
+            f.name: getattr(self, f.name)
+            for f in fields(self)[1:]
+            if getattr(self, f.name) != f.default
+        }
 
     @property
     def name(self) -> str:
@@ -47,14 +51,23 @@ OUT_OF_DISTRIBUTION = {
     "MNLI-Contrast": "--dataset $REFER_DATA/mnli-contrast/mnli_contrast_contrast.jsonl",
     "cad": "--dataset cad",
 }
-SCORES = OUT_OF_DISTRIBUTION | {  # score.py's flags. Every run also has "test", or else only "validation"
-    "audit": "--audit",
-    "ig": "--audit --explainer ig --steps 20",
-    "other k": "--k " + " ".join(map(str, KS)),
-}
+SCORES = (
+    OUT_OF_DISTRIBUTION
+    | {  # score.py's flags. Every run also has "test", or else only "validation"
+        "audit": "--audit",
+        "ig": "--audit --explainer ig --steps 20",
+        "other k": "--k " + " ".join(map(str, KS)),
+    }
+)
 EXAMPLES = {  # the e-SNLI test rows of Tables 6.4 and 6.7, to be explained
-    "cart": ("A man in green pants and blue shirt pushing a cart.", "A woman is smoking a cigarette."),
-    "mug": ("a woman wearing a pink tank top holding a mug of liquid", "A woman in a blue tank top holding a car."),
+    "cart": (
+        "A man in green pants and blue shirt pushing a cart.",
+        "A woman is smoking a cigarette.",
+    ),
+    "mug": (
+        "a woman wearing a pink tank top holding a mug of liquid",
+        "A woman in a blue tank top holding a car.",
+    ),
 }
 EXAMPLE_KS = (20, 30, 40, 50, 60)
 REFER, BARE = Run(), Run(faithfulness=0, plausibility=0)  # with and without the explanation losses
@@ -71,7 +84,11 @@ class Study:
     def page(self, results: Results, figure: Path) -> str:
         run, score = self.needs[0]
         given, rows = results(run)["settings"], results(run)[score].get("rows")
-        length = f"{given['max_steps']} steps" if given["max_steps"] else f"at most {given['epochs']} epochs"
+        length = (
+            f"{given['max_steps']} steps"
+            if given["max_steps"]
+            else f"at most {given['epochs']} epochs"
+        )
         dtypes = " or ".join(sorted({results(each)["settings"]["dtype"] for each, _ in self.needs}))
         how = f"`{given['dataset']}`, {given['encoder']}, {length} in {dtypes}"
         how += f", scored on {rows:,} rows." if rows else "."
@@ -81,8 +98,12 @@ class Study:
 # Tables and figures ----------------------------------------------------------------------------
 
 HEADINGS = ["accuracy", "comp", "suff", "token F1", "AUPRC"]
-CONVENTION = "Comp and suff are means over k = 1, 5, 10, 20 and 50. Token F1 is of words, at k = 50."
-UNTRAINED = "Without the explanation losses nothing trains the extractor, so its ranking is arbitrary."
+CONVENTION = (
+    "Comp and suff are means over k = 1, 5, 10, 20 and 50. Token F1 is of words, at k = 50."
+)
+UNTRAINED = (
+    "Without the explanation losses nothing trains the extractor, so its ranking is arbitrary."
+)
 
 RANDOM = {"random comp": "comp", "random suff": "suff", "random AUPRC": "auprc"}
 
@@ -102,19 +123,32 @@ def by_chance(figures: Mapping[str, Any]) -> list[float]:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    cells = [[f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in row] for row in rows]
-    return "\n".join("| " + " | ".join(line) + " |" for line in (headings, ["---"] * len(headings), *cells))
+    cells = [
+        [f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in row] for row in rows
+    ]
+    return "\n".join(
+        "| " + " | ".join(line) + " |" for line in (headings, ["---"] * len(headings), *cells)
+    )
 
 
-def draw(path: Path, label: str, ticks: Sequence[Any], series: Mapping[str, Any], bars: bool = False) -> str:
+def draw(
+    path: Path, label: str, ticks: Sequence[Any], series: Mapping[str, Any], bars: bool = False
+) -> str:
     figure, places = Figure((8, 4), layout="constrained"), np.arange(len(ticks))
     axes = figure.subplots()
     for i, (name, values) in enumerate(series.items()):
         if bars:
-            axes.bar(places + 0.8 * ((i + 0.5) / len(series) - 0.5), values, 0.8 / len(series), label=name)
+            axes.bar(
+                places + 0.8 * ((i + 0.5) / len(series) - 0.5),
+                values,
+                0.8 / len(series),
+                label=name,
+            )
         else:
             axes.plot(places, values, "o-", label=name)
-    axes.set_xticks(places, map(str, ticks), rotation=35 if bars else 0, ha="right" if bars else "center")
+    axes.set_xticks(
+        places, map(str, ticks), rotation=35 if bars else 0, ha="right" if bars else "center"
+    )
     axes.set_xlabel(label)
     figure.legend(loc="outside upper center", ncols=len(series), frameon=False)
     figure.savefig(path, dpi=90, metadata={"Software": None})
@@ -126,7 +160,9 @@ def draw(path: Path, label: str, ticks: Sequence[Any], series: Mapping[str, Any]
 
 def as_printed(name: str, figures: Mapping[str, Any]) -> dict[str, Any]:
     """A row as the paper's table would have it. Its baselines are as UNIREX published them: means over five k."""
-    keys = ("token_f1", "auprc", "comp", "suff") if name.startswith("REFER") else ("token_f1", "auprc")
+    keys = (
+        ("token_f1", "auprc", "comp", "suff") if name.startswith("REFER") else ("token_f1", "auprc")
+    )
     return {**figures} | {key: figures["paper"][key] for key in keys}
 
 
@@ -134,7 +170,10 @@ def comparison(size: str, title: str, task: str) -> Study:
     """The paper's +F and +P are a weight of 1 on faithfulness and on plausibility."""
     methods = {"AA (IG)": Run(size, "plain")}
     for suffix, weight in (("", None), ("+P", 1)):
-        methods |= {name.upper() + suffix: Run(size, name, plausibility=weight) for name in ("sgt", "fresh", "a2r")}
+        methods |= {
+            name.upper() + suffix: Run(size, name, plausibility=weight)
+            for name in ("sgt", "fresh", "a2r")
+        }
     methods |= {
         "UNIREX (DLM+P)": Run(size, "unirex-dlm", 0, 1),
         "UNIREX (DLM+FP)": Run(size, "unirex-dlm", 1, 1),
@@ -147,21 +186,40 @@ def comparison(size: str, title: str, task: str) -> Study:
     needs = [(run, "ig" if run.method == "plain" else "audit") for run in methods.values()]
 
     def columns(found: Sequence[Mapping[str, Any]]) -> list[np.ndarray]:
-        return [np.array([figures[key] for figures in found]) for key in ("comp", "suff", "token_f1", "auprc", task)]
+        return [
+            np.array([figures[key] for figures in found])
+            for key in ("comp", "suff", "token_f1", "auprc", task)
+        ]
 
     def show(results: Results, figure: Path) -> str:
         found = [results(run)[score] for run, score in needs]
         raw = columns(found)
         gains = {name.upper(): values for name, values in metrics.nrg(*raw).items()}
         audits = [figures["audit"] for figures in found]
-        judged = [f"{a['own']['judge_on_rationale']:.2f} / {a['own']['judge_on_rest']:.2f}" for a in audits]
-        headings = ["", *HEADINGS[1:], task.replace("_f1", " F1"), *gains, "judge on r / rest", "audit"]
-        rows = zip(methods, *raw, *gains.values(), judged, (a["verdict"] for a in audits), strict=True)
+        judged = [
+            f"{a['own']['judge_on_rationale']:.2f} / {a['own']['judge_on_rest']:.2f}"
+            for a in audits
+        ]
+        headings = [
+            "",
+            *HEADINGS[1:],
+            task.replace("_f1", " F1"),
+            *gains,
+            "judge on r / rest",
+            "audit",
+        ]
+        rows = zip(
+            methods, *raw, *gains.values(), judged, (a["verdict"] for a in audits), strict=True
+        )
         chance = audits[-1]["random"]
         printed = [as_printed(name, figures) for name, figures in zip(methods, found, strict=True)]
         mixed = dict(zip(methods, metrics.nrg(*columns(printed))["cnrg"], strict=True))
         smooths = results(methods["our default"])["settings"]["smoothing"]
-        smoothing = "Our default smooths its labels, so its probabilities have less far to fall. " if smooths else ""
+        smoothing = (
+            "Our default smooths its labels, so its probabilities have less far to fall. "
+            if smooths
+            else ""
+        )
         note = (
             f"{CONVENTION} The gains are over these {len(methods)} rows. The judge's accuracy is at k = 50; on random "
             f"halves it is {chance['judge_on_rationale']:.2f} / {chance['judge_on_rest']:.2f}. "
@@ -173,7 +231,13 @@ def comparison(size: str, title: str, task: str) -> Study:
             "rows and in ERASER's for the others. Scored that way, REFER+FP has a CNRG of "
             f"{mixed['REFER+FP']:.3f} and UNIREX (DLM+FP) of {mixed['UNIREX (DLM+FP)']:.3f}."
         )
-        picture = draw(figure, "method", list(methods), {key: gains[key] for key in ("FNRG", "PNRG", "CNRG")}, True)
+        picture = draw(
+            figure,
+            "method",
+            list(methods),
+            {key: gains[key] for key in ("FNRG", "PNRG", "CNRG")},
+            True,
+        )
         return "\n\n".join([table(headings, rows), note, picture])
 
     return Study(title, needs, show)
@@ -182,7 +246,9 @@ def comparison(size: str, title: str, task: str) -> Study:
 # 2. What the end-to-end gradient buys ----------------------------------------------------------
 
 ABLATIONS = {
-    (method, guided, estimator): [Run("esnli", method, a_f, a_p if guided else 0, estimator, seed=s) for s in range(3)]
+    (method, guided, estimator): [
+        Run("esnli", method, a_f, a_p if guided else 0, estimator, seed=s) for s in range(3)
+    ]
     for method, a_f, a_p in (("refer", None, None), ("refer-paper", 1, 1))
     for guided, estimator in product((False, True), ("aimle", "none"))
 }
@@ -193,19 +259,26 @@ def gradient(results: Results, _: Path) -> str:
     for (method, guided, estimator), seeds in ABLATIONS.items():
         tests = [results(run)["test"] for run in seeds]
         values = np.array([[*usual(test), *by_chance(test)] for test in tests])
-        cells = [f"{mean:.3f} ± {sd:.3f}" for mean, sd in zip(values.mean(0), values.std(0, ddof=1), strict=True)]
+        cells = [
+            f"{mean:.3f} ± {sd:.3f}"
+            for mean, sd in zip(values.mean(0), values.std(0, ddof=1), strict=True)
+        ]
         rows.append([f"`{method}`", "yes" if guided else "no", estimator, *cells])
     headings = ["method", "highlights", "estimator", *HEADINGS, *RANDOM]
     note = (
         "With neither highlights nor an estimator, nothing trains the extractor. The two methods have different loss "
         "weights, so compare the estimators within each. "
-    ) + betas(results, *(ABLATIONS[method, False, "aimle"][0] for method in ("refer-paper", "refer")))
+    ) + betas(
+        results, *(ABLATIONS[method, False, "aimle"][0] for method in ("refer-paper", "refer"))
+    )
     return f"{table(headings, rows)}\n\nMean and standard deviation over three seeds. {CONVENTION} {note}"
 
 
 # 3. Looking closer at REFER --------------------------------------------------------------------
 
-SHARES = {"0%": Run(plausibility=0)} | {f"{100 * x:g}%": Run(highlights=x) for x in (0.001, 0.01, 0.1, 0.2, 0.5, 1)}
+SHARES = {"0%": Run(plausibility=0)} | {
+    f"{100 * x:g}%": Run(highlights=x) for x in (0.001, 0.01, 0.1, 0.2, 0.5, 1)
+}
 OTHER_K = [(REFER, "other k"), (REFER, "mug")]
 GRID = [Run("grid", "refer", a_f, a_p) for a_f, a_p in product((0, 0.5, 1), repeat=2)]
 
@@ -213,31 +286,50 @@ GRID = [Run("grid", "refer", a_f, a_p) for a_f, a_p in product((0, 0.5, 1), repe
 def highlights(results: Results, figure: Path) -> str:
     found = [results(run) for run in SHARES.values()]
     label, values = "training rows with a highlight", [usual(run["test"]) for run in found]
-    picture = draw(figure, label, list(SHARES), dict(zip(HEADINGS, np.transpose(values), strict=True)))
-    rows = ([share, *row, run["settings"]["dtype"]] for share, row, run in zip(SHARES, values, found, strict=True))
+    picture = draw(
+        figure, label, list(SHARES), dict(zip(HEADINGS, np.transpose(values), strict=True))
+    )
+    rows = (
+        [share, *row, run["settings"]["dtype"]]
+        for share, row, run in zip(SHARES, values, found, strict=True)
+    )
     note = "Above 0%, all the validation highlights help to choose the weights, and the extractor has its full lr."
     return "\n\n".join([table([label, *HEADINGS, "dtype"], rows), f"{CONVENTION} {note}", picture])
 
 
 def at_half(figures: Mapping[str, Any]) -> dict[str, Any]:
     """With comp and suff at k = 50, as in Figure 6.2."""
-    return {**figures} | figures["by_k"]["50"] | {"random": figures["random"] | figures["random"]["by_k"]["50"]}
+    return (
+        {**figures}
+        | figures["by_k"]["50"]
+        | {"random": figures["random"] | figures["random"]["by_k"]["50"]}
+    )
 
 
 def weights(results: Results, figure: Path) -> str:
     found = [at_half(results(run)["validation"]) for run in GRID]
     label, values = "faithfulness, plausibility", [usual(figures) for figures in found]
     pairs = [f"{run.faithfulness}, {run.plausibility}" for run in GRID]
-    picture = draw(figure, label, pairs, dict(zip(HEADINGS, np.transpose(values), strict=True)), bars=True)
-    rows = ([pair, *row, *by_chance(figures)] for pair, row, figures in zip(pairs, values, found, strict=True))
+    picture = draw(
+        figure, label, pairs, dict(zip(HEADINGS, np.transpose(values), strict=True)), bars=True
+    )
+    rows = (
+        [pair, *row, *by_chance(figures)]
+        for pair, row, figures in zip(pairs, values, found, strict=True)
+    )
     slow = results(GRID[0])["settings"]["unguided_lr"]
     note = f"These are validation rows, at k = 50. At plausibility 0 the extractor has {slow:.0%} of its lr."
     return "\n\n".join([table([label, *HEADINGS, *RANDOM], rows), f"{note} {UNTRAINED}", picture])
 
 
 def marked(example: Mapping[str, Any], k: int) -> str:
-    words = [(w["segment"], f"**{w['text']}**" if k in w["selected_at"] else w["text"]) for w in example["words"]]
-    return " / ".join(" ".join(word for segment, word in words if segment == text) for text in (0, 1))
+    words = [
+        (w["segment"], f"**{w['text']}**" if k in w["selected_at"] else w["text"])
+        for w in example["words"]
+    ]
+    return " / ".join(
+        " ".join(word for segment, word in words if segment == text) for text in (0, 1)
+    )
 
 
 def other_k(results: Results, figure: Path) -> str:
@@ -245,7 +337,10 @@ def other_k(results: Results, figure: Path) -> str:
     columns = {"token F1": "token_f1", "comp": "comp", "suff": "suff"}
     series = {name: [figures["by_k"][str(k)][key] for k in KS] for name, key in columns.items()}
     series["random token F1"] = [figures["random"]["by_k"][str(k)]["token_f1"] for k in KS]
-    shown = table(["k", "an e-SNLI test row, its rationale in bold"], ([k, marked(example, k)] for k in EXAMPLE_KS))
+    shown = table(
+        ["k", "an e-SNLI test row, its rationale in bold"],
+        ([k, marked(example, k)] for k in EXAMPLE_KS),
+    )
     numbers = table(["k", *series], zip(KS, *series.values(), strict=True))
     return "\n\n".join([numbers, draw(figure, "k", KS, series), shown])
 
@@ -253,14 +348,19 @@ def other_k(results: Results, figure: Path) -> str:
 def example(results: Results, _: Path) -> str:
     found = {"without": results(BARE)["cart"], "with": results(REFER)["cart"]}
     rows = ([name, marked(explained, 30), explained["label"]] for name, explained in found.items())
-    shown = table(["explanation losses", "an e-SNLI test row, a contradiction, at k = 30", "predicted"], rows)
+    shown = table(
+        ["explanation losses", "an e-SNLI test row, a contradiction, at k = 30", "predicted"], rows
+    )
     return f"{shown}\n\n{UNTRAINED}"
 
 
 def errors(results: Results, _: Path) -> str:
     test = results(REFER)["test"]
     groups = {name: test[name] for name in ("right", "wrong") if name in test}
-    rows = ([name, figures["rows"], *usual(figures)[1:], *by_chance(figures)] for name, figures in groups.items())
+    rows = (
+        [name, figures["rows"], *usual(figures)[1:], *by_chance(figures)]
+        for name, figures in groups.items()
+    )
     return f"{table(['predictions', 'rows', *HEADINGS[1:], *RANDOM], rows)}\n\n{CONVENTION}"
 
 
@@ -274,8 +374,24 @@ def ood(results: Results, _: Path) -> str:
     for name, (losses, run) in product(SETS, (("without", BARE), ("with", REFER))):
         if figures := results(run).get(name):
             others = figures["random"]["comp"], figures["macro_f1"], figures.get("consistency", "")
-            rows.append(["e-SNLI" if name == "test" else name, figures["rows"], losses, *usual(figures), *others])
-    headings = ["", "rows", "explanation losses", *HEADINGS, "random comp", "macro F1", "consistency"]
+            rows.append(
+                [
+                    "e-SNLI" if name == "test" else name,
+                    figures["rows"],
+                    losses,
+                    *usual(figures),
+                    *others,
+                ]
+            )
+    headings = [
+        "",
+        "rows",
+        "explanation losses",
+        *HEADINGS,
+        "random comp",
+        "macro F1",
+        "consistency",
+    ]
     note = (
         f"{CONVENTION} {UNTRAINED} MNLI-Original and MNLI-Contrast derive from SNLI, and the second keeps each row's "
         "label from before its edit, so its accuracy means little."
@@ -289,7 +405,9 @@ def best(results: Results, _: Path) -> str:
     found = results(Run("best"))
     test, minutes = found["test"], found["train"]["seconds"] / 60
     rows = [["here", test["macro_f1"], test["paper"]["token_f1"], test["paper"]["auprc"]]]
-    shown = table(["", "macro F1", "token F1", "AUPRC"], [*rows, ["the paper", 0.9113, 0.8126, 0.8713]])
+    shown = table(
+        ["", "macro F1", "token F1", "AUPRC"], [*rows, ["the paper", 0.9113, 0.8126, 0.8713]]
+    )
     note = f"Accuracy is {test['accuracy']:.4f}. Training took {minutes:.0f} minutes on {found['hardware']}."
     note += " The paper trains BigBird-base on all 549,000 rows of `esnli`."
     return f"{shown}\n\nToken F1 and AUPRC are in the paper's convention. {note}"
@@ -303,10 +421,16 @@ STUDIES = {
     "esnli": comparison("esnli", "Every method on e-SNLI (Table 6.3, Figure 6.1)", "macro_f1"),
     "cose": comparison("cose", "Every method on CoS-E (Table 6.2)", "accuracy"),
     "gradient": Study("AIMLE against no estimator", tested(sum(ABLATIONS.values(), [])), gradient),
-    "highlights": Study("Highlights on a share of the rows (Figure 6.3)", tested(SHARES.values()), highlights),
+    "highlights": Study(
+        "Highlights on a share of the rows (Figure 6.3)", tested(SHARES.values()), highlights
+    ),
     "weights": Study("The loss weights on CoS-E (Figure 6.2)", tested(GRID, "validation"), weights),
     "k": Study("Trained at k = 50, used at other k (Figure 6.4, Table 6.7)", OTHER_K, other_k),
-    "example": Study("With and without the explanation losses (Table 6.4)", tested([REFER, BARE], "cart"), example),
+    "example": Study(
+        "With and without the explanation losses (Table 6.4)",
+        tested([REFER, BARE], "cart"),
+        example,
+    ),
     "errors": Study("Right against wrong predictions (Table 6.1)", tested([REFER]), errors),
     "ood": Study("Out of distribution (Tables 6.5, 6.6)", list(product((REFER, BARE), SETS)), ood),
     "best": Study("The best run", tested([Run("best")]), best),

@@ -27,7 +27,9 @@ def seconds(job: Job, settings: Settings) -> float:
 
 def race(jobs: Mapping[str, Job], settings: Settings) -> dict[str, float]:
     """Each job's median seconds. They take turns, so that a busy moment hits all; the first turn only warms up."""
-    rounds = [{name: seconds(job, settings) for name, job in jobs.items()} for _ in range(1 + ROUNDS)]
+    rounds = [
+        {name: seconds(job, settings) for name, job in jobs.items()} for _ in range(1 + ROUNDS)
+    ]
     return {name: statistics.median(times[name] for times in rounds[1:]) for name in jobs}
 
 
@@ -51,7 +53,9 @@ def operations(job: Job) -> int:
     count = 0
 
     class Count(TorchDispatchMode):
-        def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def __torch_dispatch__(
+            self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
             nonlocal count
             count += not function.is_view
             return function(*args, **kwargs or {})
@@ -71,7 +75,9 @@ def peak_bytes(job: Job) -> int:
         return {x.untyped_storage().data_ptr(): x.untyped_storage() for x in tensors}
 
     class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def __torch_dispatch__(
+            self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
             nonlocal peak
             out, given = function(*args, **kwargs or {}), storages((args, kwargs))
             for address, storage in storages(out).items():

@@ -13,12 +13,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import clone  # noqa: F401
+
 import data
-import loop
 import record
 import runs
 import scoring
 import train
+import training
 from settings import Settings
 
 
@@ -29,22 +31,25 @@ def trial(settings: Settings, folder: Path) -> tuple[dict[str, float], dict[str,
     """
     dataset = data.load_dataset(settings.dataset, settings.data_dir, settings.seed)
     run = runs.new(settings, dataset.labels, *dataset.train[0].shape)
-    train_rows, val_rows = (train.prepare(dataset, split, run) for split in ("train", "val"))
+    train_rows, val_rows = (training.prepare(dataset, split, run) for split in ("train", "val"))
     with runs.claim(folder, run, resume=True):
-        training = loop.fit(run.model, train_rows, val_rows, folder)
+        speed = train.fit(run.model, train_rows, val_rows, folder)
     predictions = scoring.test(run.model, val_rows, scoring.pick_explainers(run.model), aopc=False)
-    figures = scoring.score(run.model, predictions)
-    return training, {key: value for key, value in figures.items() if key not in ("right", "wrong")}
+    return speed, scoring.overall(predictions, run.model)
 
 
 def main(argv: list[str]) -> None:
     for changes in argv or sys.exit(__doc__):
-        settings = runs.configure(**{"dataset": "esnli-small", "preset": "laptop"} | json.loads(changes))
+        settings = runs.configure(
+            **{"dataset": "esnli-small", "preset": "laptop"} | json.loads(changes)
+        )
         with tempfile.TemporaryDirectory() as folder:
             figures = trial(settings, Path(folder))[1]
         print(changes, json.dumps(figures), flush=True)
         name = "-".join(re.findall(r"[\w.]+", changes)) or "default"
-        record.record(f"tune/{name}", settings.device, {"settings": asdict(settings), "validation": figures})
+        record.record(
+            f"tune/{name}", settings.device, {"settings": asdict(settings), "validation": figures}
+        )
 
 
 if __name__ == "__main__":

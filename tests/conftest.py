@@ -10,28 +10,44 @@ import transformers
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
 import data
-import hub
-import loop
 import runs
 import train
-from batches import encode
+from formats import encode
+from pretrained import hub
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 DISTILROBERTA = "distilbert/distilroberta-base"
 T5_SMALL = "google-t5/t5-small"
 ROOT = Path(__file__).parent.parent
+SOURCE = [*ROOT.glob("*.py"), *(*path.parent.glob("*.py") for path in ROOT.glob("*/__init__.py"))]
+
+
+def copy_source(folder):
+    for path in SOURCE:
+        (folder / path.relative_to(ROOT)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, folder / path.relative_to(ROOT))
 
 
 def real_file(*names):
     """The first of these files under $REFER_DATA; without one, the test is skipped."""
     for name in names:
-        if "REFER_DATA" in os.environ and (path := Path(os.environ["REFER_DATA"], name).resolve()).exists():
+        if (
+            "REFER_DATA" in os.environ
+            and (path := Path(os.environ["REFER_DATA"], name).resolve()).exists()
+        ):
             return path
     pytest.skip(f"needs {names[0]} in $REFER_DATA")
 
 
 def esnli_file(name):
     return real_file(f"esnli/{name}", f"esnli/{name}.gz")
+
+
+if (
+    "PYTEST_XDIST_WORKER" in os.environ
+):  # each worker has one core, as do the commands that it starts
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)
@@ -47,10 +63,26 @@ def toy():
 def write_tiny_bert(folder, toy, width=32):
     """A random two-layer BERT. It has a piece for each toy word, and spells other words out."""
     letters = "abcdefghijklmnopqrstuvwxyz"
-    words = sorted({word for example in toy.train for text in example.texts for word in text.split()})
-    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *words, *letters, *".,[]", *(f"##{c}" for c in letters)]
-    backend = Tokenizer(models.WordPiece({piece: i for i, piece in enumerate(pieces)}, unk_token="[UNK]"))
-    backend.normalizer, backend.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
+    words = sorted(
+        {word for example in toy.train for text in example.texts for word in text.split()}
+    )
+    pieces = [
+        "[PAD]",
+        "[UNK]",
+        "[CLS]",
+        "[SEP]",
+        *words,
+        *letters,
+        *".,[]",
+        *(f"##{c}" for c in letters),
+    ]
+    backend = Tokenizer(
+        models.WordPiece({piece: i for i, piece in enumerate(pieces)}, unk_token="[UNK]")
+    )
+    backend.normalizer, backend.pre_tokenizer = (
+        normalizers.BertNormalizer(),
+        pre_tokenizers.BertPreTokenizer(),
+    )
     backend.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
     config = transformers.BertConfig(
         vocab_size=len(pieces),
@@ -77,7 +109,9 @@ def tiny_t5(tmp_path_factory):
     """A random two-layer T5 with t5-small's tokenizer."""
     folder = tmp_path_factory.mktemp("tiny_t5")
     torch.manual_seed(0)
-    config = transformers.T5Config(vocab_size=32100, d_model=32, d_kv=8, d_ff=64, num_layers=2, num_heads=4)
+    config = transformers.T5Config(
+        vocab_size=32100, d_model=32, d_kv=8, d_ff=64, num_layers=2, num_heads=4
+    )
     transformers.T5ForConditionalGeneration(config).save_pretrained(folder)
     shutil.copy(hub.find(T5_SMALL, "tokenizer.json"), folder)
     return str(folder)
@@ -104,7 +138,9 @@ def write_keywords(path, rows=400, misleading=False):
         word, label = rng.choice([("happy", "good"), ("sad", "bad")])
         first, last = rng.choices(data.PEOPLE, k=5), rng.choices(data.LOOKS, k=4)
         last.insert(rng.randrange(5), word if misleading else f"*{word}*")
-        lines.append(f"{' '.join([f'*{w}*' if misleading else w for w in first] + last)},{label},it says {word}")
+        lines.append(
+            f"{' '.join([f'*{w}*' if misleading else w for w in first] + last)},{label},it says {word}"
+        )
     path.write_text("\n".join(lines) + "\n")
     return str(path)
 
@@ -127,7 +163,15 @@ def keyword_run(tmp_path_factory, tiny, keywords):
 
 @pytest.fixture(scope="session")
 def nli_run(tmp_path_factory, tiny):
-    return train_quickly(tmp_path_factory.mktemp("runs") / "nli", tiny, "toy", "--max-steps", "5", "--eval-size", "30")
+    return train_quickly(
+        tmp_path_factory.mktemp("runs") / "nli",
+        tiny,
+        "toy",
+        "--max-steps",
+        "5",
+        "--eval-size",
+        "30",
+    )
 
 
 def refusal(argv, command=train):
@@ -147,7 +191,7 @@ def log(folder):
 
 
 def interrupt(argv, monkeypatch, steps):
-    real, calls = loop.Trainer.step, iter(range(steps))
+    real, calls = train.Trainer.step, iter(range(steps))
 
     def step(*arguments):
         if next(calls, None) is None:
@@ -155,31 +199,46 @@ def interrupt(argv, monkeypatch, steps):
         return real(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
-        patch.setattr(loop.Trainer, "step", step)
+        patch.setattr(train.Trainer, "step", step)
         train.main(argv)
 
 
 def assert_same_run(a, b):
     assert results(a)["test"] == results(b)["test"] and log(a) == log(b)
-    torch.testing.assert_close(*(torch.load(Path(f, "model.pt"), weights_only=True) for f in (a, b)), atol=0, rtol=0)
+    torch.testing.assert_close(
+        *(torch.load(Path(f, "model.pt"), weights_only=True) for f in (a, b)), atol=0, rtol=0
+    )
     assert sorted(os.listdir(a)) == sorted(os.listdir(b))
 
 
 def gradients(module):
-    return torch.cat([p.grad.flatten() if p.grad is not None else torch.zeros(p.numel()) for p in module.parameters()])
+    return torch.cat(
+        [
+            p.grad.flatten() if p.grad is not None else torch.zeros(p.numel())
+            for p in module.parameters()
+        ]
+    )
 
 
 EXAMPLES = [  # of unequal lengths, with words of several pieces, a row with no highlight and a single text
-    data.Example(("the baker was happy today", "unhappily, he was sad."), 2, (b"\0\0\0\1\0", b"\1\0\0\1")),
+    data.Example(
+        ("the baker was happy today", "unhappily, he was sad."), 2, (b"\0\0\0\1\0", b"\1\0\0\1")
+    ),
     data.Example(("zebras", "run"), 1, (b"\0", b"\1")),
-    data.Example(("a quiet nurse by the river was extraordinarily cold last night", "the nurse was cold"), 0),
+    data.Example(
+        ("a quiet nurse by the river was extraordinarily cold last night", "the nurse was cold"), 0
+    ),
     data.Example(("one text alone [SEP] here",), 0, (b"\0\1\0\0\0",)),
 ]
 
 
 QUESTIONS = [
-    data.Example(("who was happy today",), 1, (b"\0\0\1\0",), ("the baker", "zebras by the river", "nurse")),
-    data.Example(("was the extraordinarily quiet pilot cold at home",), 2, None, ("sad", "hot", "all day")),
+    data.Example(
+        ("who was happy today",), 1, (b"\0\0\1\0",), ("the baker", "zebras by the river", "nurse")
+    ),
+    data.Example(
+        ("was the extraordinarily quiet pilot cold at home",), 2, None, ("sad", "hot", "all day")
+    ),
 ]
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from aimle import AIMLE, top_k_percent
-from conftest import ROOT
+from conftest import ROOT, SOURCE
 
 
 def slow_top_k(scores, candidates, percent):
@@ -71,7 +71,10 @@ def test_follows_the_exact_gradient_of_a_curved_loss(seed):
     def loss(r):
         return F.softplus(r @ weights)
 
-    assert F.cosine_similarity(estimate(AIMLE(), scores, loss), exact_gradient(scores, loss, 3), dim=0) > 0.95
+    assert (
+        F.cosine_similarity(estimate(AIMLE(), scores, loss), exact_gradient(scores, loss, 3), dim=0)
+        > 0.95
+    )
 
 
 @pytest.mark.parametrize("beta", [0.0, 3.0])
@@ -100,24 +103,38 @@ def test_long_rows_keep_getting_a_gradient(length):
 @pytest.mark.parametrize(("beta", "g"), [(0.0, 1.0), (0.5, 0.0)])
 def test_gradient_is_zero_where_lambda_or_g_is(beta, g):
     scores = torch.randn(4, 8, requires_grad=True)
-    AIMLE(first_beta=beta)(scores, torch.ones(4, 8, dtype=torch.bool), 50).backward(g * torch.randn(4, 8))
+    AIMLE(first_beta=beta)(scores, torch.ones(4, 8, dtype=torch.bool), 50).backward(
+        g * torch.randn(4, 8)
+    )
     assert scores.grad.eq(0).all()
 
 
 def test_what_is_no_candidate_has_no_effect():
     torch.manual_seed(0)
-    candidates, scores, g, results = torch.rand(8, 12) < 0.7, torch.randn(8, 12), torch.randn(8, 12), []
+    candidates, scores, g, results = (
+        torch.rand(8, 12) < 0.7,
+        torch.randn(8, 12),
+        torch.randn(8, 12),
+        [],
+    )
     for junk in (0.0, 1e6):
         torch.manual_seed(1)
         s = scores.masked_fill(~candidates, junk).requires_grad_()
         r = AIMLE()(s, candidates, 50)
-        results.append(torch.stack([r, *torch.autograd.grad(r, s, g.masked_fill(~candidates, junk))]))
+        results.append(
+            torch.stack([r, *torch.autograd.grad(r, s, g.masked_fill(~candidates, junk))])
+        )
     assert torch.equal(*results)
     assert results[0][:, ~candidates].eq(0).all() and results[0][1].ne(0).any()
 
 
 def test_a_rows_mean_score_has_no_effect():
-    candidates, scores, g, results = torch.rand(8, 12) < 0.7, torch.randn(8, 12), torch.randn(8, 12), []
+    candidates, scores, g, results = (
+        torch.rand(8, 12) < 0.7,
+        torch.randn(8, 12),
+        torch.randn(8, 12),
+        [],
+    )
     for shift in (0, 5 * torch.randn(8, 1)):
         torch.manual_seed(1)
         s = (scores + shift).requires_grad_()
@@ -140,8 +157,10 @@ def test_never_reads_a_value_on_the_host():
 
 @pytest.mark.parametrize("name", ["aimle", "metrics"])
 def test_file_stands_alone(name, monkeypatch):
-    for ours in ROOT.glob("*.py"):
-        monkeypatch.setitem(sys.modules, ours.stem, None)  # importing it now raises
+    for ours in SOURCE:
+        monkeypatch.setitem(
+            sys.modules, ours.relative_to(ROOT).parts[0].removesuffix(".py"), None
+        )  # importing it now raises
     assert runpy.run_path(str(ROOT / f"{name}.py"))
 
 

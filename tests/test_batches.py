@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import torch
 
-from batches import by_length, collate, encode, within_budget
 from conftest import EXAMPLES, rows_of
 from data import Example
-from tokenizer import load_tokenizer
+from formats import by_length, collate, encode, within_budget
+from pretrained import load_tokenizer
 
 
 def test_words_and_tokens_map_both_ways(make_run):
@@ -16,8 +16,10 @@ def test_words_and_tokens_map_both_ways(make_run):
     batch = collate(rows)
     by_token, by_word = torch.rand(batch.ids.shape), torch.rand(batch.words.shape)
     for i, row in enumerate(rows):
-        word = row.tokens[2].tolist()
-        means = [by_token[i, : len(word)][row.tokens[2] == w].mean() for w in range(len(row.gold))]
+        word = row.tokens["word"].tolist()
+        means = [
+            by_token[i, : len(word)][row.tokens["word"] == w].mean() for w in range(len(row.gold))
+        ]
         torch.testing.assert_close(batch.to_words(by_token)[i][batch.words[i]], torch.stack(means))
         expected = [7 if w < 0 else by_word[i, w].item() for w in word]
         assert batch.to_tokens(by_word, 7)[i][batch.mask[i]].tolist() == expected
@@ -28,15 +30,18 @@ def test_truncation_keeps_whole_first_words_and_their_highlights(tiny, seed):
     rng, tokenizer = random.Random(seed), load_tokenizer(tiny)
     for _ in range(200):
         texts = [
-            rng.choices(["the", "baker", "zebra", "x" * 40], k=rng.randint(1, 20)) for _ in range(rng.randint(1, 2))
+            rng.choices(["the", "baker", "zebra", "x" * 40], k=rng.randint(1, 20))
+            for _ in range(rng.randint(1, 2))
         ]
         marks = tuple(bytes(rng.choices([0, 1], k=len(words))) for words in texts)
         example, limit = Example(tuple(map(" ".join, texts)), 0, marks), rng.randint(8, 120)
         row, whole = encode(example, tokenizer, limit), encode(example, tokenizer, 10_000)
-        assert row.tokens.shape[1] <= limit and min(row.lengths) >= 1
-        assert row.truncated == (whole.tokens.shape[1] > limit) and not whole.truncated
-        assert row.gold.tobytes() == b"".join(m[:n] for m, n in zip(marks, row.lengths, strict=True))
-        assert set(row.tokens[2]) == {-1, *range(len(row.gold))}
+        assert row.tokens.size <= limit and min(row.lengths) >= 1
+        assert row.truncated == (whole.tokens.size > limit) and not whole.truncated
+        assert row.gold.tobytes() == b"".join(
+            m[:n] for m, n in zip(marks, row.lengths, strict=True)
+        )
+        assert set(row.tokens["word"]) == {-1, *range(len(row.gold))}
 
 
 def test_the_longer_text_is_cut_first(tiny):
@@ -66,4 +71,6 @@ def test_parts_keep_to_the_token_budget(make_run, toy, budget):
     parts = list(within_budget(rows, budget))
     assert [id(row) for part in parts for row in part] == list(map(id, rows))
     assert all(len(part) == 1 or collate(part).ids.numel() <= budget for part in parts)
-    assert all(collate([*part, following[0]]).ids.numel() > budget for part, following in pairwise(parts))
+    assert all(
+        collate([*part, following[0]]).ids.numel() > budget for part, following in pairwise(parts)
+    )

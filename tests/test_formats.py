@@ -15,7 +15,7 @@ import data
 import formats
 from conftest import real_file
 from files import UserError, unpacked
-from formats import NLI_LABELS, Example
+from formats import NLI_LABELS, Example, tables
 
 ROWS = [
     ['a *"great"* film, 5 * 3', "Good"],
@@ -53,10 +53,14 @@ SAVED_AS = {
     "old-mac.csv": as_csv(TABLE, lineterminator="\r"),
     "spreadsheet.tsv": as_csv(TABLE, delimiter="\t"),
     "script.tsv": "".join("\t".join(row) + "\n" for row in TABLE),
-    "titled.csv": as_csv([["Reviews: text, label"], [], [" Text ", "LABEL"], ROWS[0], ["", ""], *ROWS[1:]]),
+    "titled.csv": as_csv(
+        [["Reviews: text, label"], [], [" Text ", "LABEL"], ROWS[0], ["", ""], *ROWS[1:]]
+    ),
     "twice.csv": as_csv([*TABLE[:2], TABLE[0], *TABLE[2:]]),
     "case.csv": as_csv(TABLE).replace("bad", " BAD "),
-    "aliases.csv": as_csv([["", "gold_label", "sentence"], *([i, *row[::-1]] for i, row in enumerate(ROWS))]),
+    "aliases.csv": as_csv(
+        [["", "gold_label", "sentence"], *([i, *row[::-1]] for i, row in enumerate(ROWS))]
+    ),
     "a.jsonl": as_jsonl({"text": text, "label": label} for text, label in ROWS),
     "loose.jsonl.gz": "\ufeff\r\n"
     + as_jsonl({"Label": label, "Text": text} for text, label in ROWS).replace("\n", "\r\n\n"),
@@ -74,8 +78,14 @@ def test_whatever_a_csv_writer_writes_is_read_back(tmp_path, seed):
     rng = random.Random(seed)
     for _ in range(100):
         texts = ["".join(rng.choices('ab ,;|\t"\n', k=rng.randint(0, 6))) + "x" for _ in range(4)]
-        dialect = {"delimiter": rng.choice(",;\t|"), "quoting": rng.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])}
-        path = write(tmp_path / "a.csv", as_csv([["label", "text"], *(["y", text] for text in texts)], **dialect))
+        dialect = {
+            "delimiter": rng.choice(",;\t|"),
+            "quoting": rng.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL]),
+        }
+        path = write(
+            tmp_path / "a.csv",
+            as_csv([["label", "text"], *(["y", text] for text in texts)], **dialect),
+        )
         assert [e.texts[0] for e in formats.read_file(path, ["y"])] == texts
 
 
@@ -98,13 +108,18 @@ def test_a_scripts_stray_quotes_swallow_no_rows(tmp_path):
     ],
 )
 def test_marks_and_stray_stars(marked, text, marks):
-    assert formats.strip_marks(marked) == (text, bytes(map(int, marks)))
+    assert tables.strip_marks(marked) == (text, bytes(map(int, marks)))
 
 
 def labelled(tmp_path, labels):
-    path = write(tmp_path / "a.csv", as_csv([["text", "label"], *([f"t{i}", label] for i, label in enumerate(labels))]))
+    path = write(
+        tmp_path / "a.csv",
+        as_csv([["text", "label"], *([f"t{i}", label] for i, label in enumerate(labels))]),
+    )
     dataset = data.load_dataset(str(path))
-    return dataset.labels, Counter(dataset.labels[e.label] for e in dataset.train + dataset.val + dataset.test)
+    return dataset.labels, Counter(
+        dataset.labels[e.label] for e in dataset.train + dataset.val + dataset.test
+    )
 
 
 @pytest.mark.parametrize(
@@ -124,11 +139,14 @@ def test_any_label_set(tmp_path, labels, counts):
 
 def test_hugging_faces_numbers_are_for_nli_runs_alone(tmp_path, capsys):
     path = write(
-        tmp_path / "a.jsonl", as_jsonl({"premise": "a", "hypothesis": "b", "label": n} for n in (2, -1, 0, "-"))
+        tmp_path / "a.jsonl",
+        as_jsonl({"premise": "a", "hypothesis": "b", "label": n} for n in (2, -1, 0, "-")),
     )
     assert [e.label for e in formats.read_file(path, NLI_LABELS)] == [2, 0]
     notices = capsys.readouterr().err
-    assert "0, 1, 2 as entailment, neutral, contradiction" in notices and "skipped 2 rows" in notices
+    assert (
+        "0, 1, 2 as entailment, neutral, contradiction" in notices and "skipped 2 rows" in notices
+    )
     with pytest.raises(UserError, match="a.jsonl, line 1: label '2' is none of x, y, z"):
         formats.read_file(path, ("x", "y", "z"))
 
@@ -139,13 +157,17 @@ def test_one_file_is_split_by_seed_and_first_text(tmp_path):
     first, again, other = (data.load_dataset(path, seed=seed) for seed in (0, 0, 1))
     assert first == again and first.test != other.test
     assert (len(first.train), len(first.val), len(first.test)) == (240, 30, 30)
-    assert sum(len({e.texts[0] for e in split}) for split in (first.train, first.val, first.test)) == 100
+    assert (
+        sum(len({e.texts[0] for e in split}) for split in (first.train, first.val, first.test))
+        == 100
+    )
 
 
 def test_a_file_that_grows_or_is_sorted_anew_is_not_tested_on_its_training_rows(tmp_path):
     rows = [[f"text {i}", "xy"[i % 2]] for i in range(1200)]
     before, after = (
-        data.load_dataset(str(write(tmp_path / "a.csv", as_csv([TABLE[0], *r])))) for r in (rows[:1000], rows[::-1])
+        data.load_dataset(str(write(tmp_path / "a.csv", as_csv([TABLE[0], *r]))))
+        for r in (rows[:1000], rows[::-1])
     )
     assert not {*before.train} & {*after.test}
 
@@ -156,35 +178,55 @@ def test_a_title_is_not_taken_for_a_lone_column(tmp_path):
 
 
 def test_unlabelled_rows_do_not_swell_the_held_out_splits(tmp_path):
-    path = write(tmp_path / "a.csv", as_csv([TABLE[0], *([f"t{i}", "xy"[i % 2] * (i < 100)] for i in range(900))]))
+    path = write(
+        tmp_path / "a.csv",
+        as_csv([TABLE[0], *([f"t{i}", "xy"[i % 2] * (i < 100)] for i in range(900))]),
+    )
     assert len(data.load_dataset(str(path)).train) == 80
 
 
 @pytest.mark.parametrize(
     ("content", "texts"),
     [
-        ('text\tlabel\tnote\t\n"it opens\ty\tb\nplain\ty\nit closes"\ty\tc\n', ['"it opens', "plain", 'it closes"']),
-        ('text\nwell, yes\nQuestion; who wrote it\n"a, b"\n', ["well, yes", "Question; who wrote it", "a, b"]),
+        (
+            'text\tlabel\tnote\t\n"it opens\ty\tb\nplain\ty\nit closes"\ty\tc\n',
+            ['"it opens', "plain", 'it closes"'],
+        ),
+        (
+            'text\nwell, yes\nQuestion; who wrote it\n"a, b"\n',
+            ["well, yes", "Question; who wrote it", "a, b"],
+        ),
         ("\ufefftext,label\na,y\n\ufefftext,label\nb,y\n", ["a", "b"]),
         ("text,label\ncount(*) and max(*),y\n", ["count(*) and max(*)"]),
     ],
 )
 def test_no_row_is_lost_or_invented(tmp_path, content, texts):
-    assert [e.texts[0] for e in formats.read_file(write(tmp_path / "a.csv", content), ["y"], False)] == texts
+    assert [
+        e.texts[0] for e in formats.read_file(write(tmp_path / "a.csv", content), ["y"], False)
+    ] == texts
 
 
 def test_a_training_files_columns_and_numbers_are_announced(tmp_path, capsys):
-    rows = [["premise", "hypothesis", "category", "label"], *([f"p{i}", "h", "news", i % 3] for i in range(9))]
+    rows = [
+        ["premise", "hypothesis", "category", "label"],
+        *([f"p{i}", "h", "news", i % 3] for i in range(9)),
+    ]
     assert data.load_dataset(str(write(tmp_path / "a.csv", as_csv(rows)))).labels == NLI_LABELS
     notices = capsys.readouterr().err
-    assert "reading the columns premise, hypothesis, label" in notices and "0, 1, 2 as entailment" in notices
+    assert (
+        "reading the columns premise, hypothesis, label" in notices
+        and "0, 1, 2 as entailment" in notices
+    )
 
 
 def test_a_folder_keeps_its_splits(tmp_path):
     write(tmp_path / "Train.tsv", SAVED_AS["script.tsv"])
     write(tmp_path / "test.jsonl.gz", SAVED_AS["a.jsonl"])
     dataset = data.load_dataset(str(tmp_path))
-    assert dataset.test == CLEAN == data.load_test(str(tmp_path), dataset.labels) and len(dataset.val) == 1
+    assert (
+        dataset.test == CLEAN == data.load_test(str(tmp_path), dataset.labels)
+        and len(dataset.val) == 1
+    )
     write(tmp_path / "dev.csv", "text,label\nfine,good\nnew,ugly\n")
     with pytest.raises(UserError, match="dev.csv, line 3: label 'ugly'"):
         data.load_dataset(str(tmp_path))
@@ -200,10 +242,22 @@ def test_a_folder_keeps_its_splits(tmp_path):
         ("a.csv", "text,label\na,x\nb,x\nc,x\n", "a.csv: has 1 different labels"),
         ("a.csv", "text,label\na,x\na,y\n", "a.csv: too few different texts"),
         ("a.csv", "text,label\nwell, yes,x\n", "a.csv, line 2: 3 cells under a header of 2"),
-        ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "a", "lab', "a.jsonl, line 2: cannot be read"),
-        ("a.jsonl", '{"text": "a", "label": 1}\n{"label": 1}', "a.jsonl, line 2: this row does not have"),
+        (
+            "a.jsonl",
+            '{"text": "a", "label": 1}\n{"text": "a", "lab',
+            "a.jsonl, line 2: cannot be read",
+        ),
+        (
+            "a.jsonl",
+            '{"text": "a", "label": 1}\n{"label": 1}',
+            "a.jsonl, line 2: this row does not have",
+        ),
         ("a.jsonl", '{"text": ["a"], "label": 1}', "a.jsonl, line 1: .*text is not text"),
-        ("a.jsonl", '{"text": "a", "label": 1}\n{"text1": "a", "text2": "b", "label": 2}', "line 2: 2 texts, but"),
+        (
+            "a.jsonl",
+            '{"text": "a", "label": 1}\n{"text1": "a", "text2": "b", "label": 2}',
+            "line 2: 2 texts, but",
+        ),
     ],
 )
 def test_bad_input_is_named(tmp_path, name, content, message):
@@ -227,8 +281,12 @@ def eraser_folder(folder, end=2):
 
 def test_an_eraser_folder(tmp_path):
     first, second = data.load_test(str(eraser_folder(tmp_path)), NLI_LABELS)
-    assert first == Example(("a b\nc", "d e"), 1, (b"\0\0\0", b"\0\1"), ids=("1", "1_premise", "1_hypothesis"))
-    assert second.texts == first.texts and second.highlight is None  # with no evidence it keeps its text
+    assert first == Example(
+        ("a b\nc", "d e"), 1, (b"\0\0\0", b"\0\1"), ids=("1", "1_premise", "1_hypothesis")
+    )
+    assert (
+        second.texts == first.texts and second.highlight is None
+    )  # with no evidence it keeps its text
     with pytest.raises(UserError, match="test.jsonl, line 1: .*words 1 to 9 of 2"):
         data.load_test(str(eraser_folder(tmp_path, end=9)), NLI_LABELS)
 
@@ -236,7 +294,10 @@ def test_an_eraser_folder(tmp_path):
 def test_an_archive_cannot_write_outside_its_folder(tmp_path):
     with tarfile.open(tmp_path / "a.tar.gz", "w:gz") as archive:
         archive.add(write(tmp_path / "x", "x"), "../escaped")
-    with pytest.raises(UserError, match="a.tar.gz: cannot be read"), unpacked(tmp_path / "a.tar.gz", "data"):
+    with (
+        pytest.raises(UserError, match="a.tar.gz: cannot be read"),
+        unpacked(tmp_path / "a.tar.gz", "data"),
+    ):
         pass
 
 
@@ -246,15 +307,21 @@ def test_an_archive_cannot_write_outside_its_folder(tmp_path):
 def test_mnli_is_the_same_in_every_form(tmp_path):
     named = data.load_test("mnli", NLI_LABELS, str(real_file("mnli").parent))
     tsv = data.load_test(str(real_file("mnli/dev_matched_mccoy.tsv.gz")), NLI_LABELS)
-    rows = [{"sentence1": e.texts[0], "sentence2": e.texts[1], "gold_label": NLI_LABELS[e.label]} for e in named]
+    rows = [
+        {"sentence1": e.texts[0], "sentence2": e.texts[1], "gold_label": NLI_LABELS[e.label]}
+        for e in named
+    ]
     (tmp_path / "mnli").mkdir()
     with zipfile.ZipFile(tmp_path / "mnli/multinli_1.0.zip", "w") as archive:
         archive.writestr(
-            "multinli_1.0/multinli_1.0_dev_matched.jsonl", as_jsonl([*rows, rows[0] | {"gold_label": "-"}])
+            "multinli_1.0/multinli_1.0_dev_matched.jsonl",
+            as_jsonl([*rows, rows[0] | {"gold_label": "-"}]),
         )
     forms = [[([t.split() for t in e.texts], e.label) for e in form] for form in (named, tsv)]
     assert len(named) == 9815 and forms[0] == forms[1]
-    assert [e.texts for e in data.load_test("mnli", NLI_LABELS, str(tmp_path))] == [e.texts for e in named]
+    assert [e.texts for e in data.load_test("mnli", NLI_LABELS, str(tmp_path))] == [
+        e.texts for e in named
+    ]
 
 
 def test_cose(capsys):
@@ -269,8 +336,12 @@ def test_cose(capsys):
 
 def test_hans_in_both_layouts():
     hans = data.load_test("hans", NLI_LABELS, str(real_file("hans").parent))
-    assert set(Counter((e.subset, e.label) for e in hans).values()) == {5000} and {e.label for e in hans} == {0, 3}
-    assert len(data.load_test(str(real_file("hans/official_format_sample_30.txt")), NLI_LABELS)) == 30
+    assert set(Counter((e.subset, e.label) for e in hans).values()) == {5000} and {
+        e.label for e in hans
+    } == {0, 3}
+    assert (
+        len(data.load_test(str(real_file("hans/official_format_sample_30.txt")), NLI_LABELS)) == 30
+    )
 
 
 def test_an_original_stays_with_its_edits():
@@ -279,7 +350,8 @@ def test_an_original_stays_with_its_edits():
     originals = {e.family: e for e in cad[:400]}
     assert (
         sum(
-            e.texts[e.subset == "revised_premise"] == originals[e.family].texts[e.subset == "revised_premise"]
+            e.texts[e.subset == "revised_premise"]
+            == originals[e.family].texts[e.subset == "revised_premise"]
             for e in cad[400:]
         )
         > 1550

@@ -8,12 +8,12 @@ from sklearn import metrics as sk
 
 import scoring
 from aimle import top_k_percent
-from batches import collate
 from conftest import EXAMPLES, QUESTIONS, gradients, rows_of
 from data import Example
-from loop import Trainer
+from formats import collate
 from refer import plausibility_loss
-from scoring import OWN, pick_explainers, score
+from scoring import pick_explainers, score
+from train import Trainer
 
 
 def retyped(run, example, keep):
@@ -52,7 +52,10 @@ def test_loss_is_the_papers_equations(make_run, ks):
         s = model.extractor(collate([row]))
         for k in ks:
             r = top_k_percent(s, s == s, k)[0]
-            x, alone, rest = (-retyped(run, example, keep).log_softmax(0)[example.label] for keep in (r + 1, r, 1 - r))
+            x, alone, rest = (
+                -retyped(run, example, keep).log_softmax(0)[example.label]
+                for keep in (r + 1, r, 1 - r)
+            )
             faithful.append(x + 0.7 * (max(0, alone - x + 0.1) + max(0, x - rest + 1.0)))
         if example.highlight:
             rated += zip(s[0], row.gold, strict=True)
@@ -68,8 +71,12 @@ def test_a_batch_without_highlights_has_no_plausibility_loss(make_run):
 
 
 @pytest.mark.parametrize("estimator", ["aimle", "imle", "ste", "none"])
-@pytest.mark.parametrize(("method", "term"), [("refer", "suff"), ("refer", "comp"), ("refer-paper", "comp")])
-def test_faithfulness_reaches_the_extractor_through_the_estimator_alone(make_run, toy, method, term, estimator):
+@pytest.mark.parametrize(
+    ("method", "term"), [("refer", "suff"), ("refer", "comp"), ("refer-paper", "comp")]
+)
+def test_faithfulness_reaches_the_extractor_through_the_estimator_alone(
+    make_run, toy, method, term, estimator
+):
     run = make_run(method=method, estimator=estimator)
     run.model.aimle.beta.fill_(0.5)  # the paper's starts at 0
     run.model.train().loss(collate(rows_of(run, toy.train[:32])))[term].backward()
@@ -121,17 +128,20 @@ def test_figures_match_a_slow_evaluation(make_run):
     rows, ks = rows_of(run), (1, 5, 10, 20, 50)
     predictions = scoring.test(run.model, rows, pick_explainers(run.model))
     figures = score(run.model, predictions)
-    for ours, explainer in ((figures, OWN), (figures["random"], "random")):
+    for ours, explainer in ((figures, "own"), (figures["random"], "random")):
         slow = {name: [] for name in ("comp", "suff", "token_f1", "paper_f1", "paper_auprc")}
         for row, s in ((p.row, p.rankings[explainer].scores) for p in predictions):
             p = retyped(run, row.example, np.ones(len(s))).softmax(0)
             masks = [s >= np.sort(s)[-max(1, round(len(s) * k / 100))] for k in ks]
             for name, keeps in (("suff", masks), ("comp", [~r for r in masks])):
-                slow[name].append([(p - retyped(run, row.example, r).softmax(0))[p.argmax()] for r in keeps])
+                slow[name].append(
+                    [(p - retyped(run, row.example, r).softmax(0))[p.argmax()] for r in keeps]
+                )
             if row.example.highlight:
                 slow["token_f1"].append([sk.f1_score(row.gold, r) for r in masks[3:]])
                 gold, pieces = zip(
-                    *((row.gold[w], s[w]) if w >= 0 else (False, -99) for w in row.tokens[2]), strict=True
+                    *((row.gold[w], s[w]) if w >= 0 else (False, -99) for w in row.tokens["word"]),
+                    strict=True,
                 )
                 slow["paper_f1"].append(sk.f1_score(gold, np.array(pieces) > 0, average="macro"))
                 slow["paper_auprc"].append(sk.auc(*sk.precision_recall_curve(gold, pieces)[1::-1]))

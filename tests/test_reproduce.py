@@ -11,13 +11,13 @@ from dataclasses import replace
 import pytest
 
 import data
-import loop
 import record
 import reproduce
 import runs
 import scoring
 import studies
 import train
+import training
 import tune
 from conftest import QUESTIONS, ROOT, refusal
 from files import UserError
@@ -25,8 +25,19 @@ from files import UserError
 
 @pytest.fixture
 def small(tiny, toy, tmp_path, monkeypatch):
-    size = {"encoder": tiny, "max_steps": 1, "eval_size": 3, "train_size": 4, "device": "cpu", "dtype": "float32"}
-    sizes = {"esnli": size | {"dataset": "toy"}, "cose": size | {"dataset": "cose"}, "best": size | {"epochs": 1}}
+    size = {
+        "encoder": tiny,
+        "max_steps": 1,
+        "eval_size": 3,
+        "train_size": 4,
+        "device": "cpu",
+        "dtype": "float32",
+    }
+    sizes = {
+        "esnli": size | {"dataset": "toy"},
+        "cose": size | {"dataset": "cose"},
+        "best": size | {"epochs": 2},
+    }
     monkeypatch.setitem(reproduce.SIZES, "laptop", sizes | {"grid": sizes["cose"] | {"lr": 1e-3}})
     pairs = replace(toy, train=toy.train[:4], val=toy.val[:3], test=toy.test[:3])
     for name in ("toy", "mnli", "hans", "cad"):
@@ -41,20 +52,28 @@ def small(tiny, toy, tmp_path, monkeypatch):
 
 def test_each_run_is_trained_once_and_each_study_written(small, monkeypatch, capsys):
     trained, real = [], train.fit
-    for caller in (train, loop):
-        monkeypatch.setattr(caller, "fit", lambda model, *rest: trained.append(model.settings) or real(model, *rest))
+    monkeypatch.setattr(
+        train, "fit", lambda model, *rest: trained.append(model.settings) or real(model, *rest)
+    )
     reproduce.main(["ood"])
-    assert len(trained) == 3 and "e-MNLI is not scored" in capsys.readouterr().err  # two runs, and the judge
+    assert (
+        len(trained) == 3 and "e-MNLI is not scored" in capsys.readouterr().err
+    )  # two runs, and the judge
     reproduce.main([])
     files = [json.loads(path.read_text()) for path in small.glob("runs/*.json")]
     assert len(set(trained)) == len(trained) == len(files) + 2  # a judge for each data set
     assert all({"commit", "hardware", "settings"} <= found.keys() for found in files)
     assert all(("test" in found) != ("validation" in found) for found in files)
     papers = [found["settings"] for found in files if found["settings"]["method"] != "refer"]
-    assert {(s["smoothing"], s["balance"], s["unguided_lr"], s["max_steps"]) for s in papers} == {(0, 1, 1, 1)}
+    assert {(s["smoothing"], s["balance"], s["unguided_lr"], s["max_steps"]) for s in papers} == {
+        (0, 1, 1, 1)
+    }
     pages = {name: (small / f"{name}.md").read_text() for name in studies.STUDIES}
     assert pages["esnli"].count("\n| ") == 2 + 14 and pages["gradient"].count("±") == 8 * 8
-    assert "1 steps in float32, scored on 3 rows" in pages["esnli"] and (small / "esnli.png").stat().st_size
+    assert (
+        "1 steps in float32, scored on 3 rows" in pages["esnli"]
+        and (small / "esnli.png").stat().st_size
+    )
     assert [found["validation"]["rows"] for found in files if "validation" in found] == [1] * 9
 
     monkeypatch.setattr(train, "train", None)
@@ -66,7 +85,9 @@ def test_a_file_that_arrives_later_is_scored_on_the_same_weights(small, tmp_path
     reproduce.main(["errors"])
     before = reproduce.saved(studies.REFER, "laptop")
     (tmp_path / "emnli").mkdir()
-    (tmp_path / "emnli/emnli.csv").write_text("premise,hypothesis,label\nhe was *sad*,he was *hot*,neutral\n")
+    (tmp_path / "emnli/emnli.csv").write_text(
+        "premise,hypothesis,label\nhe was *sad*,he was *hot*,neutral\n"
+    )
     reproduce.main(["errors"])
     after = reproduce.saved(studies.REFER, "laptop")
     assert after.pop("e-MNLI")["rows"] == 1 and after == before
@@ -79,10 +100,14 @@ def test_the_grid_is_scored_at_half_on_validation_rows_alone(small, toy, monkeyp
     page = (small / "weights.md").read_text()
     for run in studies.GRID:
         model = (trained := runs.load(f"runs/laptop/{run.name}", "cpu", "float32")).model
-        rows = train.prepare(no_test, "val", trained)
+        rows = training.prepare(no_test, "val", trained)
         figures = scoring.score(model, scoring.test(model, rows, scoring.pick_explainers(model)))
         cells = page.partition(f"| {run.faithfulness}, {run.plausibility} | ")[2].split(" | ")
-        expected = [found["by_k"]["50"][key] for found in (figures, figures["random"]) for key in ("comp", "suff")]
+        expected = [
+            found["by_k"]["50"][key]
+            for found in (figures, figures["random"])
+            for key in ("comp", "suff")
+        ]
         assert [float(cells[i]) for i in (1, 2, 5, 6)] == pytest.approx(expected, abs=6e-4)
         assert cells[1:3] != cells[5:7]  # or the line above could not tell own from random
 
@@ -90,10 +115,14 @@ def test_the_grid_is_scored_at_half_on_validation_rows_alone(small, toy, monkeyp
 def test_tuning_scores_validation_rows_alone(tiny, toy, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(record, "RESULTS", tmp_path)
     monkeypatch.setitem(data.DATASETS, "toy", lambda _: replace(toy, val=toy.val[:5], test=None))
-    changes = json.dumps({"dataset": "toy", "encoder": tiny, "max_steps": 1, "train_size": 4, "k": [20]})
+    changes = json.dumps(
+        {"dataset": "toy", "encoder": tiny, "max_steps": 1, "train_size": 4, "k": [20]}
+    )
     tune.main([changes])
     figures = json.loads(capsys.readouterr().out.partition(changes)[2])
-    assert figures["rows"] == 5 and figures["by_k"].keys() == figures["random"]["by_k"].keys() == {"20"}
+    assert figures["rows"] == 5 and figures["by_k"].keys() == figures["random"]["by_k"].keys() == {
+        "20"
+    }
     (kept,) = (json.loads(path.read_text()) for path in tmp_path.glob("tune/*.json"))
     assert kept["validation"] == figures and kept["settings"]["k"] == [20]
 
@@ -132,23 +161,39 @@ if __name__ == "__main__":
 
 def with_workers(folder, tiny, steps, lives="True"):
     """A study of two runs. Workers import the script, and so get its stand-ins."""
-    size = {"encoder": tiny, "max_steps": steps, "epochs": 1000, "eval_size": 3, "device": "cpu", "dtype": "float32"}
+    size = {
+        "encoder": tiny,
+        "max_steps": steps,
+        "epochs": 1000,
+        "eval_size": 3,
+        "device": "cpu",
+        "dtype": "float32",
+    }
     (folder / "study.py").write_text(WITH_WORKERS.format(size=size, lives=lives))
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "experiments")])}
     pipe = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([sys.executable, "study.py"], cwd=folder, env=env, start_new_session=True, **pipe)
+    return subprocess.Popen(
+        [sys.executable, "study.py"], cwd=folder, env=env, start_new_session=True, **pipe
+    )
 
 
 def test_a_killed_worker_costs_only_its_own_run(tiny, tmp_path):
     process = with_workers(tmp_path, tiny, 1, lives="model.settings.faithfulness")
     said = process.communicate(timeout=200)[1]
-    assert process.returncode == 1 and f"{studies.BARE.name} was killed" in said and "no page for example" in said
+    assert (
+        process.returncode == 1
+        and f"{studies.BARE.name} was killed" in said
+        and "no page for example" in said
+    )
     assert [path.stem for path in tmp_path.glob("results/laptop/runs/*")] == [studies.REFER.name]
 
 
 def test_ctrl_c_saves_every_workers_run(tiny, tmp_path):
     process = with_workers(tmp_path, tiny, 100_000)
-    while process.poll() is None and sum(bool(p.stat().st_size) for p in tmp_path.glob("runs/laptop/*/log.jsonl")) < 2:
+    while (
+        process.poll() is None
+        and sum(bool(p.stat().st_size) for p in tmp_path.glob("runs/laptop/*/log.jsonl")) < 2
+    ):
         time.sleep(0.05)
     os.killpg(process.pid, signal.SIGINT)
     said = process.communicate(timeout=200)[1]
@@ -156,7 +201,9 @@ def test_ctrl_c_saves_every_workers_run(tiny, tmp_path):
     assert len(list(tmp_path.glob("runs/laptop/*/checkpoint.pt"))) == 2
 
 
-@pytest.mark.parametrize("name, faithfulness", [("REFER+FP", 1), ("UNIREX (DLM+FP)", 0), ("our default", 0)])
+@pytest.mark.parametrize(
+    "name, faithfulness", [("REFER+FP", 1), ("UNIREX (DLM+FP)", 0), ("our default", 0)]
+)
 def test_the_papers_table_mixes_conventions_in_faithfulness_alone(name, faithfulness):
     keys = ("comp", "suff", "token_f1", "auprc")
     found = studies.as_printed(name, dict.fromkeys(keys, 0) | {"paper": dict.fromkeys(keys, 1)})

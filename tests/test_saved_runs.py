@@ -8,24 +8,31 @@ import pytest
 import data
 import runs
 import train
-from batches import encode
 from conftest import EXAMPLES, ROOT, log, refusal, results
 from explain import Explainer
-from scoring import OWN, pick_explainers, predict
+from formats import encode
+from scoring import pick_explainers, predict
 
 SAVED = ROOT / "tests/runs"
 
 
 def test_a_format_1_run_folder_opens():
     run = runs.load(SAVED / "format-1", "cpu", "float32")
-    long = " ".join(["the busy baker was happy today", "a nurse was cold"] * 80)  # through sparse attention
-    rows = [encode(data.Example(texts, 0), run.tokenizer, 1024) for texts in [EXAMPLES[0].texts, (long,)]]
+    long = " ".join(
+        ["the busy baker was happy today", "a nurse was cold"] * 80
+    )  # through sparse attention
+    rows = [
+        encode(data.Example(texts, 0), run.tokenizer, 1024)
+        for texts in [EXAMPLES[0].texts, (long,)]
+    ]
     predictions = predict(run.model, rows, pick_explainers(run.model))
     expected = json.loads((SAVED / "format-1-expected.json").read_text())
     assert run.labels == data.NLI_LABELS
     for i in range(2):
         assert predictions[i].probabilities == pytest.approx(expected["probabilities"][i], abs=1e-5)
-        assert predictions[i].rankings[OWN].scores[::40] == pytest.approx(expected["scores"][i], abs=1e-5)
+        assert predictions[i].rankings["own"].scores[::40] == pytest.approx(
+            expected["scores"][i], abs=1e-5
+        )
 
 
 def test_a_newer_format_is_refused(tmp_path):
@@ -36,7 +43,9 @@ def test_a_newer_format_is_refused(tmp_path):
 @pytest.mark.parametrize("name", ["format-2", "format-2-pte"])
 def test_a_format_2_run_folder_opens(name):
     expected = json.loads((SAVED / "format-2-expected.json").read_text())[name]
-    found = Explainer(SAVED / name, device="cpu")(*expected["texts"], *expected.get("choices", [])).as_dict()
+    found = Explainer(SAVED / name, device="cpu")(
+        *expected["texts"], *expected.get("choices", [])
+    ).as_dict()
     assert found["probabilities"] == pytest.approx(expected["probabilities"], abs=1e-5)
     assert found["words"] == [pytest.approx(word, abs=1e-5) for word in expected["words"]]
     assert found.get("explanation") == expected.get("explanation")

@@ -16,18 +16,20 @@ import torch
 from torch._dynamo.testing import CompileCounter
 
 import explain
-import loop
 import runs
 import train
+import training
 from baselines import METHODS
-from batches import collate
 from conftest import ROOT, assert_same_run, log, refusal, results, rows_of, train_quickly
+from formats import collate
 
 # Two processes ---------------------------------------------------------------------------------
 
 WORKER = """
-import json, sys, torch, loop, ranks, train
-step = loop.Trainer.step
+import json, sys, torch, pte, train
+from hardware import ranks
+pte.LONGEST = 4
+step = train.Trainer.step
 
 def checked(trainer, *given):
     found = step(trainer, *given)
@@ -35,7 +37,7 @@ def checked(trainer, *given):
     assert torch.equal(*map(torch.tensor, ranks.gather([mine.numpy()])))
     return found
 
-loop.Trainer.step = checked
+train.Trainer.step = checked
 with ranks.joined():
     for folder, given in json.loads(sys.argv[1]).items():
         train.train(train.runs.configure(**given), train.Path(folder))
@@ -47,8 +49,14 @@ def torchrun(*argv, cwd):
         sys.executable,
         *"-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc_per_node 2".split(),
     ]
-    env = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run([*command, *map(str, argv)], cwd=cwd, env=env, capture_output=True, text=True, timeout=200)
+    env = os.environ | {
+        "PYTHONPATH": str(ROOT),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    done = subprocess.run(
+        [*command, *map(str, argv)], cwd=cwd, env=env, capture_output=True, text=True, timeout=200
+    )
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
 
@@ -58,7 +66,9 @@ def test_two_processes_train_every_method_as_one_model(tiny, tiny_t5, keywords, 
     base = dict(preset="laptop", device="cpu", dtype="float32", encoder=tiny, lr=1e-2)
     # 33 rows leave one rank with nothing in the last step; the small budget gives the two unequal numbers of parts.
     short = base | dict(train_size=33, batch_size=16, batch_tokens=100, epochs=1, eval_size=7)
-    jobs = {m: short | {"method": m, "encoder": tiny_t5 if METHODS[m].writes else tiny} for m in METHODS}
+    jobs = {
+        m: short | {"method": m, "encoder": tiny_t5 if METHODS[m].writes else tiny} for m in METHODS
+    }
     jobs["plain"] |= {"dropout": 0.0, "lr": 1e-3}
     jobs["sgt+p"] = short | {"method": "sgt", "plausibility": 1.0}
     jobs["learns"] = base | {"dataset": keywords, "epochs": 6, "plausibility": 0.0}
@@ -66,11 +76,14 @@ def test_two_processes_train_every_method_as_one_model(tiny, tiny_t5, keywords, 
     out = torchrun("worker.py", json.dumps(jobs), cwd=tmp_path)
     assert out.count("trained in") == len(jobs)
     assert (
-        results(tmp_path / "learns")["test"]["accuracy"] > 0.9 and results(tmp_path / "learns")["test"]["auprc"] > 0.9
+        results(tmp_path / "learns")["test"]["accuracy"] > 0.9
+        and results(tmp_path / "learns")["test"]["auprc"] > 0.9
     )
 
     train.train(runs.configure(**jobs["plain"]), tmp_path / "alone")
-    two, one = (torch.load(tmp_path / name / "model.pt", weights_only=True) for name in ("plain", "alone"))
+    two, one = (
+        torch.load(tmp_path / name / "model.pt", weights_only=True) for name in ("plain", "alone")
+    )
     for name in [
         name for name in one if not name.endswith("qkv.bias")
     ]:  # a key's bias has only rounding for a gradient
@@ -82,7 +95,9 @@ def test_two_processes_train_every_method_as_one_model(tiny, tiny_t5, keywords, 
 
 
 def test_the_torchrun_command(tiny, tmp_path):
-    out = torchrun(ROOT / "train.py", "--encoder", tiny, "--max-steps", 2, "--eval-size", 1, cwd=tmp_path)
+    out = torchrun(
+        ROOT / "train.py", "--encoder", tiny, "--max-steps", 2, "--eval-size", 1, cwd=tmp_path
+    )
     assert os.listdir(tmp_path / "runs") == ["toy"] and out.count("1 test rows") == 1
 
 
@@ -96,8 +111,12 @@ def on_meta(run):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_a_loss_and_its_gradient_never_wait_for_the_device(make_run, tiny, tiny_t5, method, monkeypatch):
-    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # it does not know this device
+def test_a_loss_and_its_gradient_never_wait_for_the_device(
+    make_run, tiny, tiny_t5, method, monkeypatch
+):
+    monkeypatch.setattr(
+        torch, "autocast", lambda *_, **__: nullcontext()
+    )  # it does not know this device
     run = make_run(method=method, encoder=tiny_t5 if METHODS[method].writes else tiny)
     for stage in on_meta(run).stages:
         run.model.stage = stage
@@ -105,15 +124,25 @@ def test_a_loss_and_its_gradient_never_wait_for_the_device(make_run, tiny, tiny_
         assert any(p.grad is not None for p in run.model.get_submodule(stage).parameters())
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor")  # the compiler's own
 def test_compiling_stops_after_the_first_steps_and_changes_nothing(make_run, toy, monkeypatch):
     counter, compile = CompileCounter(), torch.nn.Module.compile
-    monkeypatch.setattr(torch.nn.Module, "compile", lambda module, **given: compile(module, backend=counter, **given))
-    compiled, eager = (make_run(compile=flag, dropout=0.0, plausibility=1.0) for flag in (True, False))
-    trainers, counts = [loop.Trainer(run.model.eval()) for run in (compiled, eager)], []
+    monkeypatch.setattr(
+        torch.nn.Module,
+        "compile",
+        lambda module, **given: compile(module, backend=counter, **given),
+    )
+    compiled, eager = (
+        make_run(compile=flag, dropout=0.0, plausibility=1.0) for flag in (True, False)
+    )
+    trainers, counts = [train.Trainer(run.model.eval()) for run in (compiled, eager)], []
     for size in range(5, 13):
         rows = rows_of(
             eager,
-            [replace(e, texts=(e.texts[0] + " again" * size, e.texts[1]), highlight=None) for e in toy.train[:size]],
+            [
+                replace(e, texts=(e.texts[0] + " again" * size, e.texts[1]), highlight=None)
+                for e in toy.train[:size]
+            ],
         )
         assert trainers[0].step(rows, 1e-4) == pytest.approx(trainers[1].step(rows, 1e-4), abs=1e-4)
         counts.append(counter.frame_count)
@@ -123,9 +152,14 @@ def test_compiling_stops_after_the_first_steps_and_changes_nothing(make_run, toy
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("method", METHODS)
 def test_a_cuda_step_waits_once(make_run, tiny, tiny_t5, method):
-    run = make_run(method=method, device="cuda", dtype="auto", encoder=tiny_t5 if METHODS[method].writes else tiny)
+    run = make_run(
+        method=method,
+        device="cuda",
+        dtype="auto",
+        encoder=tiny_t5 if METHODS[method].writes else tiny,
+    )
     run.model.stage = list(run.model.stages)[-1]
-    trainer = loop.Trainer(run.model.train())
+    trainer = train.Trainer(run.model.train())
     trainer.step(rows_of(run), 1e-4)
     torch.cuda.set_sync_debug_mode("warn")
     with pytest.warns(UserWarning, match="synchroniz") as warnings:
@@ -152,7 +186,11 @@ class Killed(BaseException):
 @pytest.mark.parametrize("method", ["refer", "fresh"])
 @pytest.mark.parametrize("after", [False, True])
 def test_a_kill_at_any_write_leaves_a_run_that_resumes(tiny, tmp_path, monkeypatch, method, after):
-    flags = ["--method", method, *"--train-size 8 --batch-size 4 --epochs 2 --eval-size 4 --resume".split()]
+    flags = [
+        "--method",
+        method,
+        *"--train-size 8 --batch-size 4 --epochs 2 --eval-size 4 --resume".split(),
+    ]
     writes, real = [], Path.replace
     with monkeypatch.context() as patch:
         patch.setattr(Path, "replace", lambda *paths: writes.append(real(*paths)))
@@ -192,27 +230,42 @@ def test_a_full_disk_is_named_and_the_run_resumes(tiny, tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_ctrl_c_saves_and_says_how_to_go_on(tiny, tmp_path, monkeypatch, capsys, number):
     flags = ["--max-steps", "6", "--eval-size", "4", "--resume"]
-    whole, real, calls = train_quickly(tmp_path / "whole", tiny, "toy", *flags), loop.Trainer.step, iter(range(9))
+    whole, real, calls = (
+        train_quickly(tmp_path / "whole", tiny, "toy", *flags),
+        train.Trainer.step,
+        iter(range(9)),
+    )
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
-        patch.setattr(loop.Trainer, "step", lambda *a: (next(calls) == 2 and signal.raise_signal(number)) or real(*a))
+        patch.setattr(
+            train.Trainer,
+            "step",
+            lambda *a: (next(calls) == 2 and signal.raise_signal(number)) or real(*a),
+        )
         train_quickly(tmp_path / "stopped", tiny, "toy", *flags)
     assert f"--out {tmp_path / 'stopped'} --resume" in capsys.readouterr().err
     assert_same_run(whole, train_quickly(tmp_path / "stopped", tiny, "toy", *flags))
-    assert results(tmp_path / "stopped")["train"]["resumed_from_step"] == 4
+    assert results(tmp_path / "stopped")["train"]["resumed_from_step"] == 3
 
 
 def test_a_second_job_cannot_enter_a_folder(tiny, tmp_path, monkeypatch):
-    flags, messages = f"--preset laptop --encoder {tiny} --max-steps 2 --eval-size 4 --resume --out".split(), []
+    flags, messages = (
+        f"--preset laptop --encoder {tiny} --max-steps 2 --eval-size 4 --resume --out".split(),
+        [],
+    )
     train.main([*flags, str(tmp_path / "whole")])
-    validate = loop.validate
-    monkeypatch.setattr(loop, "validate", lambda *a: messages.append(refusal([*flags, tmp_path / "a"])) or validate(*a))
+    validate = training.validate
+    monkeypatch.setattr(
+        training,
+        "validate",
+        lambda *a: messages.append(refusal([*flags, tmp_path / "a"])) or validate(*a),
+    )
     train.main([*flags, str(tmp_path / "a")])
     assert "in use by another train.py" in messages[0]
     assert_same_run(tmp_path / "whole", tmp_path / "a")
 
 
 def test_weights_that_are_not_finite_never_replace_a_checkpoint(tiny, tmp_path, monkeypatch):
-    real, calls = loop.Trainer.step, iter(range(9))
+    real, calls = train.Trainer.step, iter(range(9))
 
     def step(trainer, *given):
         found = real(trainer, *given)
@@ -220,12 +273,14 @@ def test_weights_that_are_not_finite_never_replace_a_checkpoint(tiny, tmp_path, 
             trainer.model.task.head.bias.data.fill_(torch.nan)
         return found
 
-    monkeypatch.setattr(loop.Trainer, "step", step)
+    monkeypatch.setattr(train.Trainer, "step", step)
     assert "not finite at step 3" in refusal(
         ["--preset", "laptop", "--encoder", tiny, "--save-every", 1, "--out", tmp_path]
     )
     saved = torch.load(tmp_path / "checkpoint.pt", weights_only=True)
-    assert saved["progress"]["step"] == 2 and all(x.isfinite().all() for x in saved["model"].values())
+    assert saved["progress"]["step"] == 2 and all(
+        x.isfinite().all() for x in saved["model"].values()
+    )
 
 
 def test_damaged_weights_are_named(keyword_run, tmp_path):
@@ -238,9 +293,9 @@ def test_damaged_weights_are_named(keyword_run, tmp_path):
 def test_a_schedulers_signal_to_every_process_saves(tiny, tmp_path):
     """Each worker gets it twice: from the scheduler, and from torchrun."""
     script = """
-import loop, signal, train
-step = loop.Trainer.step
-loop.Trainer.step = lambda *given: signal.raise_signal(15) or signal.raise_signal(15) or step(*given)
+import signal, train
+step = train.Trainer.step
+train.Trainer.step = lambda *given: signal.raise_signal(15) or signal.raise_signal(15) or step(*given)
 try:
     train.main()
 except SystemExit as stop:
@@ -248,4 +303,6 @@ except SystemExit as stop:
 """
     (tmp_path / "worker.py").write_text(script)
     torchrun("worker.py", "--encoder", tiny, cwd=tmp_path)
-    assert torch.load(tmp_path / "runs/toy/checkpoint.pt", weights_only=True)["progress"]["step"] == 2
+    assert (
+        torch.load(tmp_path / "runs/toy/checkpoint.pt", weights_only=True)["progress"]["step"] == 1
+    )

@@ -9,22 +9,29 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-import hub
 import model
-from batches import collate, encode
 from conftest import DISTILROBERTA, MINILM, real_file
 from data import Example
 from files import UserError
-from hardware import autocast
-from hub import load_encoder
-from model import Encoder, attend_sparsely, block_pattern, draw_pattern
+from formats import collate, encode
+from hardware import autocast, sparse
+from hardware.sparse import attend_sparsely, block_pattern
+from model import Encoder, draw_pattern
+from pretrained import hub, load_encoder
 
-SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
+SHAPE = {
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 64,
+}
 
 
 def transformers_pattern(config, layer, blocks):
     """In evaluation, transformers makes every random block block 0."""
-    return block_pattern(torch.zeros(config.heads, blocks - 2, config.random_blocks, dtype=torch.long))
+    return block_pattern(
+        torch.zeros(config.heads, blocks - 2, config.random_blocks, dtype=torch.long)
+    )
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +40,9 @@ def big_bird(tmp_path_factory):
     folder = tmp_path_factory.mktemp("big_bird")
     torch.manual_seed(0)
     theirs = transformers.BigBirdForPreTraining(transformers.BigBirdConfig(**SHAPE))
-    for parameter in theirs.parameters():  # biases and norms too, and large enough to tell the two GELUs apart
+    for (
+        parameter
+    ) in theirs.parameters():  # biases and norms too, and large enough to tell the two GELUs apart
         parameter.data += 0.2 * torch.randn_like(parameter)
     theirs.config.save_pretrained(folder)
     torch.save(theirs.state_dict(), folder / "pytorch_model.bin")
@@ -41,13 +50,21 @@ def big_bird(tmp_path_factory):
 
 
 def inputs(*lengths, width=None):
-    ids = torch.randint(101, 50358, (len(lengths), width or max(lengths)), generator=torch.Generator().manual_seed(0))
+    ids = torch.randint(
+        101,
+        50358,
+        (len(lengths), width or max(lengths)),
+        generator=torch.Generator().manual_seed(0),
+    )
     return ids, torch.zeros_like(ids), torch.arange(ids.shape[1]) < torch.tensor(lengths)[:, None]
 
 
 @pytest.mark.parametrize("length", [200, 704, 705, 1024, 4096])
 def test_states_and_gradients_match_transformers(big_bird, length, tmp_path):
-    ours, theirs = load_encoder(str(big_bird)), transformers.BigBirdModel.from_pretrained(big_bird).eval()
+    ours, theirs = (
+        load_encoder(str(big_bird)),
+        transformers.BigBirdModel.from_pretrained(big_bird).eval(),
+    )
     ours.pattern = transformers_pattern
     ids, types, mask = inputs(length)
     hidden, expected = ours(ids, types, mask), theirs(ids, mask.long()).last_hidden_state
@@ -61,7 +78,9 @@ def test_states_and_gradients_match_transformers(big_bird, length, tmp_path):
     theirs.config.save_pretrained(tmp_path)
     torch.save(gradients, tmp_path / "pytorch_model.bin")  # loaded as weights, they get our names
     expected_gradients = load_encoder(str(tmp_path)).state_dict()
-    torch.testing.assert_close({n: p.grad for n, p in ours.named_parameters()}, expected_gradients, atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        {n: p.grad for n, p in ours.named_parameters()}, expected_gradients, atol=1e-4, rtol=0
+    )
 
 
 def attend_densely(q, k, v, bias, pattern):
@@ -82,7 +101,7 @@ def attend_densely(q, k, v, bias, pattern):
 def test_attention_matches_a_dense_reference_on_any_pattern(seed, monkeypatch):
     torch.manual_seed(seed)
     blocks, size, random_blocks = 4 + 3 * seed, 2 + seed, seed % 4
-    monkeypatch.setattr(model, "CHUNK", 10 ** (seed + 1))  # from one head at a time to all
+    monkeypatch.setattr(sparse, "CHUNK", 10 ** (seed + 1))  # from one head at a time to all
     pattern = block_pattern(torch.randint(blocks, (3, blocks - 2, random_blocks)))
     tensors = [torch.randn(2, 3, blocks * size, 4, dtype=torch.float64) for _ in "qkv"]
     tensors.append(torch.randn(2, 1, 1, blocks * size, dtype=torch.float64))
@@ -101,7 +120,12 @@ def test_encoder_and_gate_gradient_match_a_dense_reference(big_bird, monkeypatch
         monkeypatch.setattr(model, "attend_sparsely", attention)
         gate = torch.ones(ids.shape, requires_grad=True)
         hidden = encoder(ids, types, mask, gate, first_only and attention is attend_sparsely)
-        results.append([hidden[:, 0], *torch.autograd.grad(hidden[:, 0, 0].sum() + hidden[:, 0, 1].prod(), gate)])
+        results.append(
+            [
+                hidden[:, 0],
+                *torch.autograd.grad(hidden[:, 0, 0].sum() + hidden[:, 0, 1].prod(), gate),
+            ]
+        )
     torch.testing.assert_close(*results, atol=1e-5, rtol=0)
     assert results[0][1].ne(0).equal(mask)
 
@@ -113,7 +137,10 @@ def test_pattern_is_global_window_and_three_others(big_bird, blocks):
     for head in pattern.tolist():
         for i, row in enumerate(head, 1):
             fixed, seen = {0, i - 1, i, i + 1, blocks - 1}, [j for j in row if j >= 0]
-            assert fixed < set(seen) <= set(range(blocks)) and len(set(seen)) == len(seen) == len(fixed) + 3
+            assert (
+                fixed < set(seen) <= set(range(blocks))
+                and len(set(seen)) == len(seen) == len(fixed) + 3
+            )
     assert not pattern[0].equal(pattern[1]) and not pattern.equal(draw_pattern(config, 1, blocks))
     assert pattern[..., 5:].max() > 0.8 * blocks  # over the whole document
 
@@ -122,7 +149,9 @@ def test_an_example_is_the_same_alone_padded_or_beside_a_longer_one(big_bird):
     encoder, lengths = load_encoder(str(big_bird)), (5, 704, 705, 768, 769, 1500, 1490)
     ids, types, mask = inputs(*lengths, width=1700)
     together = encoder(ids, types, mask)
-    for i, length in enumerate(lengths):  # short ones first: they must not switch the model for good
+    for i, length in enumerate(
+        lengths
+    ):  # short ones first: they must not switch the model for good
         for width in (length, 1700):
             alone = encoder(*(x[i : i + 1, :width] for x in (ids, types, mask)))
             torch.testing.assert_close(alone[0, :length], together[i, :length], atol=1e-5, rtol=0)
@@ -139,7 +168,9 @@ def test_no_tensor_grows_with_the_square_of_the_length(big_bird):
 
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             out = function(*args, **kwargs or {})
-            self.size = max([self.size, *(x.numel() for x in tree_leaves(out) if isinstance(x, torch.Tensor))])
+            self.size = max(
+                [self.size, *(x.numel() for x in tree_leaves(out) if isinstance(x, torch.Tensor))]
+            )
             return out
 
     encoder = load_encoder(str(big_bird))
@@ -159,7 +190,9 @@ def test_a_short_encoder_is_warm_started_for_long_inputs(name):
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_faithfulness_reaches_the_extractor_through_sparse_attention(big_bird, tmp_path, make_run, toy, dtype, device):
+def test_faithfulness_reaches_the_extractor_through_sparse_attention(
+    big_bird, tmp_path, make_run, toy, dtype, device
+):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     folder = shutil.copytree(big_bird, tmp_path / "big_bird")
@@ -180,7 +213,9 @@ def test_cuda_matches_cpu(big_bird):
     results = []
     for device in ("cpu", "cuda"):
         gate = torch.ones(3, 1500, device=device, requires_grad=True)
-        hidden = load_encoder(str(big_bird)).to(device)(*(x.to(device) for x in inputs(1500, 300, 800)), gate)[:, 0]
+        hidden = load_encoder(str(big_bird)).to(device)(
+            *(x.to(device) for x in inputs(1500, 300, 800)), gate
+        )[:, 0]
         results.append([hidden.cpu(), torch.autograd.grad(hidden[:, 0].sum(), gate)[0].cpu()])
     torch.testing.assert_close(*results, atol=1e-4, rtol=0)
 
@@ -195,5 +230,7 @@ def test_real_big_bird_gives_its_recorded_output():
     encoder.config, encoder.pattern = replace(encoder.config, block=16), transformers_pattern
     ids = torch.tensor([[10] * 200 + [2] * 40 + [1]])
     hidden = encoder(ids, torch.zeros_like(ids), ids > 0)[0]
-    assert hidden[64, 300:305].tolist() == pytest.approx([-0.12942, -0.16474, 0.042422, -0.33603, 0.094379], abs=1e-4)
+    assert hidden[64, 300:305].tolist() == pytest.approx(
+        [-0.12942, -0.16474, 0.042422, -0.33603, 0.094379], abs=1e-4
+    )
     assert hidden[77, 300:303].tolist() == pytest.approx([0.043762, -0.16645, 0.1795], abs=1e-4)

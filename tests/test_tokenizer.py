@@ -6,24 +6,42 @@ import sentencepiece
 import transformers
 
 import data
-from batches import encode
 from conftest import DISTILROBERTA, MINILM, esnli_file, real_file
 from files import UserError
-from formats import NLI_LABELS, read_file
-from tokenizer import Tokenizer, load_tokenizer, read_tokenizer
+from formats import NLI_LABELS, Tokenizer, encode, read_file
+from pretrained import load_tokenizer
 
-ODD = ["don't", "café", "naïve", "GPU", "😀", "😀😀x", "92000", "a<b", "“so”", "…", "日本語", "U.S.", "(it's)", "5*3"]
+ODD = [
+    "don't",
+    "café",
+    "naïve",
+    "GPU",
+    "😀",
+    "😀😀x",
+    "92000",
+    "a<b",
+    "“so”",
+    "…",
+    "日本語",
+    "U.S.",
+    "(it's)",
+    "5*3",
+]
 MARKERS = ["[SEP]", "[CLS]", "[MASK]", "[PAD]", "<s>", "</s>", "<pad>", "<mask>", "a[SEP]b"]
 
 
 def sentences(extra=()):
     rng = random.Random(0)
-    words = [*ODD, *extra, *"A man in a blue shirt is standing on a ladder, cleaning windows.".split()]
+    words = [
+        *ODD,
+        *extra,
+        *"A man in a blue shirt is standing on a ladder, cleaning windows.".split(),
+    ]
     return [" ".join(rng.choices(words, k=rng.randint(1, 12))) for _ in range(500)]
 
 
 def ids_of(tokenizer, *texts):
-    return encode(data.Example(texts, 0), tokenizer, 4096).tokens[0].tolist()
+    return encode(data.Example(texts, 0), tokenizer, 4096).tokens["id"].tolist()
 
 
 @pytest.fixture(scope="module")
@@ -40,16 +58,21 @@ def test_ids_and_types_match_transformers(name):
     texts = [*sentences(), "word " * 200 + "end"]  # MiniLM's file asks for truncation at 128
     for pair in [*zip(texts, reversed(texts), strict=True), *zip(texts)]:
         expected = theirs(*pair, return_token_type_ids=True)
-        ids, types, _ = encode(data.Example(pair, 0), ours, 512).tokens.tolist()
+        tokens = encode(data.Example(pair, 0), ours, 512).tokens
+        ids, types = tokens["id"].tolist(), tokens["type"].tolist()
         assert (ids, types) == (expected["input_ids"], expected["token_type_ids"])
 
 
 def test_big_bird_matches_sentencepiece(big_bird, tmp_path):
     oracle = sentencepiece.SentencePieceProcessor(model_file=str(real_file("bigbird/spiece.model")))
     texts = sentences(["<pad>", "</s>", "<s>", "<unk>", "<sep_0>x", "▁a"])
-    texts += {text for example in read_file(esnli_file("esnli_dev.csv"), NLI_LABELS) for text in example.texts}
+    texts += {
+        text
+        for example in read_file(esnli_file("esnli_dev.csv"), NLI_LABELS)
+        for text in example.texts
+    }
     (tmp_path / "tokenizer.json").write_text(big_bird.source, "utf-8")  # as a run folder keeps it
-    for tokenizer in (big_bird, read_tokenizer(tmp_path / "tokenizer.json", "")):
+    for tokenizer in (big_bird, Tokenizer((tmp_path / "tokenizer.json").read_text())):
         assert [ids_of(tokenizer, text)[1:-1] for text in texts] == oracle.encode(texts)
 
 
@@ -61,7 +84,9 @@ def test_big_bird_known_answers(big_bird):
 
 @pytest.mark.parametrize("name", [MINILM, DISTILROBERTA, "big_bird"])
 def test_a_literal_marker_stays_text(name, request):
-    tokenizer: Tokenizer = request.getfixturevalue(name) if name == "big_bird" else load_tokenizer(name)
+    tokenizer: Tokenizer = (
+        request.getfixturevalue(name) if name == "big_bird" else load_tokenizer(name)
+    )
     markers = set(ids_of(tokenizer, "a")[::2])
     for word in MARKERS:
         ids = ids_of(tokenizer, f"a {word}")[2:-1]
@@ -72,10 +97,13 @@ def test_a_literal_marker_stays_text(name, request):
 
 def test_a_word_that_the_normaliser_erases_still_has_a_piece():
     row = encode(data.Example(("a \u200b b",), 0), load_tokenizer(MINILM), 512)
-    assert row.tokens[2].tolist() == [-1, 0, 1, 2, -1]
+    assert row.tokens["word"].tolist() == [-1, 0, 1, 2, -1]
 
 
 def test_a_cut_spiece_model_is_named(tmp_path):
-    (tmp_path / "spiece.model").write_bytes(real_file("bigbird/spiece.model").read_bytes()[:100_003])
+    (tmp_path / "spiece.model").write_bytes(
+        real_file("bigbird/spiece.model").read_bytes()[:100_003]
+    )
+    (tmp_path / "config.json").write_text('{"model_type": "big_bird"}')
     with pytest.raises(UserError, match="spiece.model: cannot be read"):
-        read_tokenizer(tmp_path / "spiece.model", "")
+        load_tokenizer(str(tmp_path))

@@ -12,11 +12,11 @@ import pytest
 import torch
 
 import data
-import loop
 import runs
 import scoring
 import settings
 import train
+import training
 from conftest import ROOT, assert_same_run, interrupt, log, real_file, refusal, results
 from scoring import pick_explainers, predict, score
 
@@ -40,20 +40,30 @@ def test_a_run_from_flags_to_table(flags, capsys, dtype, toy):
     assert "toy (synthetic), 20 test rows" in out and out.count("top 50%") == 3
     files = "settings.json tokenizer.json model.pt log.jsonl examples.html metrics.json"
     assert set(os.listdir("runs/toy")) == set(files.split())
-    training, test = results("runs/toy")["train"], results("runs/toy")["test"]
-    assert set(training) == {"seconds", "examples_per_second", "resumed_from_step"}
-    assert set(test) == {"rows", "accuracy", "macro_f1", "random", "right", "wrong"} | RATIONALE_KEYS
-    assert set(test["random"]) == RATIONALE_KEYS and set(test["paper"]) == {"comp", "suff", "token_f1", "auprc"}
+    speed, test = results("runs/toy")["train"], results("runs/toy")["test"]
+    assert set(speed) == {"seconds", "examples_per_second", "resumed_from_step"}
+    assert (
+        set(test) == {"rows", "accuracy", "macro_f1", "random", "right", "wrong"} | RATIONALE_KEYS
+    )
+    assert set(test["random"]) == RATIONALE_KEYS and set(test["paper"]) == {
+        "comp",
+        "suff",
+        "token_f1",
+        "auprc",
+    }
     assert list(test["by_k"]) == ["1", "5", "10", "20", "30", "50"]
     assert [line["step"] for line in log("runs/toy") if "val" in line] == [5, 10, 15]
 
     run = runs.load(shutil.move("runs/toy", "moved"), "cpu", dtype)
-    rows = train.prepare(toy, "test", run)
+    rows = training.prepare(toy, "test", run)
     assert score(run.model, scoring.test(run.model, rows, pick_explainers(run.model))) == test
 
 
-def test_with_no_highlights_the_estimator_finds_the_planted_words(tmp_path):
-    quick = "--preset laptop --plausibility 0 --eval-size 100".split()
+def test_with_no_highlights_the_estimator_finds_the_planted_words(tmp_path, keywords):
+    """On real weights."""
+    quick = (
+        f"--preset laptop --dataset {keywords} --plausibility 0 --epochs 3 --batch-size 16".split()
+    )
     train.main([*quick, "--out", str(tmp_path / "on")])
     # Without an estimator the extractor's gradient is 0 (test_refer.py), so more steps would change nothing.
     train.main([*quick, "--out", str(tmp_path / "off"), "--estimator", "none", "--max-steps", "3"])
@@ -101,19 +111,22 @@ def test_stops_early_and_tests_the_best_weights(flags, monkeypatch):
         assert model.task.head.weight.equal(seen[1])
         return predict(model, *arguments)
 
-    monkeypatch.setattr(loop, "validate", validate)
-    monkeypatch.setattr(scoring, "predict", test)
+    monkeypatch.setattr(training, "validate", validate)
+    monkeypatch.setattr("scoring.predictions.predict", test)
     train.main([*flags, "--epochs", "9"])
     assert len(log("runs/toy")) == 20 and not seen[1].equal(seen[3])
 
 
 def test_without_the_plausibility_loss_highlights_play_no_part(flags, monkeypatch, toy):
     train.main([*flags, "--plausibility", "0"])
-    bare = [[data.Example(e.texts, e.label) for e in split] for split in (toy.train, toy.val, toy.test)]
+    bare = [
+        [data.Example(e.texts, e.label) for e in split] for split in (toy.train, toy.val, toy.test)
+    ]
     monkeypatch.setitem(data.DATASETS, "toy", lambda _: data.Dataset("bare", toy.labels, *bare))
     train.main([*flags, "--plausibility", "0"])
     with_them, without = (
-        [(x["loss"], x.get("val", {}).get("score")) for x in log(f)] for f in ("runs/toy", "runs/toy-2")
+        [(x["loss"], x.get("val", {}).get("score")) for x in log(f)]
+        for f in ("runs/toy", "runs/toy-2")
     )
     assert with_them == without
 
@@ -130,7 +143,9 @@ def test_a_run_is_never_overwritten(flags):
 
 def test_resuming_on_other_rows_is_refused(flags, monkeypatch, toy):
     interrupt(flags, monkeypatch, 6)
-    monkeypatch.setitem(data.DATASETS, "toy", lambda _: data.Dataset("toy", toy.labels, toy.test, toy.val, toy.test))
+    monkeypatch.setitem(
+        data.DATASETS, "toy", lambda _: data.Dataset("toy", toy.labels, toy.test, toy.val, toy.test)
+    )
     assert "other toy rows" in refusal(["--resume"])
 
 
@@ -143,7 +158,9 @@ def test_a_damaged_run_folder_is_named(flags, monkeypatch, name):
 
 def test_a_loss_that_is_not_finite_stops_the_run(flags):
     assert "the loss or a weight is not finite" in refusal([*flags, "--lr", "1e30"])
-    assert "the validation score is not finite" in refusal([*flags, "--lr", "1e30", "--max-steps", "1"])
+    assert "the validation score is not finite" in refusal(
+        [*flags, "--lr", "1e30", "--max-steps", "1"]
+    )
 
 
 @pytest.mark.parametrize("name", ["./no/such/folder", "/no-such-folder", "two words"])
@@ -152,7 +169,16 @@ def test_a_mistyped_encoder_is_named(flags, name):
 
 
 @pytest.mark.parametrize(
-    "bad", ["--k 0", "--k 50 150", "--train-size -1", "--eval-size 0", "--lr nan", "--plausibility inf", "--device tpu"]
+    "bad",
+    [
+        "--k 0",
+        "--k 50 150",
+        "--train-size -1",
+        "--eval-size 0",
+        "--lr nan",
+        "--plausibility inf",
+        "--device tpu",
+    ],
 )
 def test_nonsense_flags_are_refused(flags, bad):
     assert bad.split()[0] in refusal([*flags, *bad.split()])
@@ -163,7 +189,12 @@ def test_presets_follow_the_device(monkeypatch):
     assert settings.resolve(device="cpu").preset == "laptop"
     monkeypatch.setattr(settings, "pick_device", lambda _: torch.device("cuda"))
     paper = settings.resolve(dtype="float32", batch_size=4)
-    assert (paper.encoder, paper.lr, paper.epochs, paper.patience) == ("google/bigbird-roberta-base", 2e-5, 10, 5)
+    assert (paper.encoder, paper.lr, paper.epochs, paper.patience) == (
+        "google/bigbird-roberta-base",
+        2e-5,
+        10,
+        5,
+    )
     assert (paper.train_size, paper.batch_size) == (None, 4)
 
 
@@ -185,10 +216,20 @@ def server(tmp_path):
 def publisher(server, monkeypatch):
     """e-SNLI's four files in the training layout: 30, 30, 15 and 15 real rows."""
     folder, url = server
-    header, *lines = real_file("esnli/train_format_sample_90.csv").read_bytes().splitlines(keepends=True)
-    for name, part in zip(data.ESNLI_SHA256, (lines[:30], lines[30:60], lines[60:75], lines[75:]), strict=True):
-        (folder / name).write_bytes(header + b"".join(part))
-        monkeypatch.setitem(data.ESNLI_SHA256, name, hashlib.sha256((folder / name).read_bytes()).hexdigest())
+    header, *lines = (
+        real_file("esnli/train_format_sample_90.csv").read_bytes().splitlines(keepends=True)
+    )
+    parts = {
+        "train_1": lines[:30],
+        "train_2": lines[30:60],
+        "dev": lines[60:75],
+        "test": lines[75:],
+    }
+    checksums = {}
+    for name, part in parts.items():
+        (folder / f"esnli_{name}.csv").write_bytes(content := header + b"".join(part))
+        checksums[name] = hashlib.sha256(content).hexdigest()
+    monkeypatch.setattr(data, "ESNLI_SHA256", checksums)
     monkeypatch.setattr(data, "ESNLI_URL", url)
     monkeypatch.setenv("REFER_DATA", str(folder.parent / "data"))
     return folder
@@ -198,18 +239,32 @@ def test_esnli_from_download_to_table(publisher, flags, capsys):
     command = [*flags, "--dataset", "esnli", "--train-size", "1000", "--max-steps", "3"]
     train.main(command)
     out, err = capsys.readouterr()
-    assert "esnli train: 60 rows" in out and "esnli, 15 test rows" in out and "esnli_train_2.csv: 100%" in err
-    assert sorted(os.listdir("data/esnli")) == sorted(data.ESNLI_SHA256) and len(log("runs/esnli")) == 3
+    assert (
+        "esnli train: 60 rows" in out
+        and "esnli, 15 test rows" in out
+        and "esnli_train_2.csv: 100%" in err
+    )
+    assert (
+        sorted(os.listdir("data/esnli")) == sorted(os.listdir(publisher))
+        and len(log("runs/esnli")) == 3
+    )
     shutil.rmtree(publisher)  # once is enough
     train.main(command)
     assert_same_run("runs/esnli", "runs/esnli-2")
 
 
-@pytest.mark.parametrize(("harm", "cause"), [(os.remove, "404"), (lambda path: os.truncate(path, 999), "checksum")])
+@pytest.mark.parametrize(
+    ("harm", "cause"), [(os.remove, "404"), (lambda path: os.truncate(path, 999), "checksum")]
+)
 def test_a_failed_download_says_what_to_do(publisher, flags, harm, cause):
     harm(publisher / "esnli_train_2.csv")
     message = refusal([*flags, "--dataset", "esnli", "--data-dir", "mine"])
-    for part in (f"{data.ESNLI_URL}/esnli_train_2.csv", cause, "mine/esnli/esnli_train_2.csv", "esnli-small"):
+    for part in (
+        f"{data.ESNLI_URL}/esnli_train_2.csv",
+        cause,
+        "mine/esnli/esnli_train_2.csv",
+        "esnli-small",
+    ):
         assert part in message
     assert os.listdir("mine/esnli") == ["esnli_train_1.csv"] and not Path("runs").exists()
 
@@ -218,5 +273,7 @@ def test_a_failed_model_download_swaps_nothing(server, tmp_path):
     env = os.environ | {"HF_ENDPOINT": server[1], "HF_HUB_CACHE": str(tmp_path / "cache")}
     command = [sys.executable, ROOT / "train.py", "--preset", "paper"]
     done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
-    assert done.returncode == 1 and "Traceback" not in done.stderr and not (tmp_path / "runs").exists()
+    assert (
+        done.returncode == 1 and "Traceback" not in done.stderr and not (tmp_path / "runs").exists()
+    )
     assert "google/bigbird-roberta-base" in done.stderr.splitlines()[-1]

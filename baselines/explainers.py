@@ -1,0 +1,130 @@
+"""Explainers that need no training: (model, batch) to a score for each word, (B, W).
+
+The letters in shapes are refer.py's.
+"""
+
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.utils.rnn import pad_sequence
+
+from formats import Batch
+from method import Method
+from refer import TaskModel
+from settings import IG_STEPS
+
+
+class Explainer(NamedTuple):
+    rank: Callable[..., Tensor]
+    needs_gradient: bool = False
+    needs_highlights: bool = False
+    # A control asks the model nothing. It stands in for the selection of a method that makes one.
+    is_control: bool = False
+    gap: Callable | None = None  # how far the scores are from exact, if they are a sum over steps
+
+
+@torch.enable_grad()
+def attribute(
+    task: TaskModel, batch: Batch, trained: bool = False, twice: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The logits, and each word's vectors times the predicted logit's gradient in them.
+
+    trained: the logits go into a loss. twice: so do the scores, which takes a second derivative.
+    """
+    vectors = task.embed(batch.ids)[0].requires_grad_()  # (S, T, D)
+    with sdpa_kernel(SDPBackend.MATH) if twice else nullcontext():  # fused kernels have none
+        logits = task(replace(batch, ids=vectors))
+    predicted = logits.amax(1).sum()
+    (gradient,) = torch.autograd.grad(predicted, vectors, retain_graph=trained, create_graph=twice)
+    scores = batch.to_words((vectors * gradient).sum(-1), "sum")
+    return logits, scores if twice else scores.detach()
+
+
+def gradient_x_input(model: Method, batch: Batch) -> Tensor:
+    return attribute(model.task, batch)[1]
+
+
+def copies(batch: Batch, wanted: Tensor, tokens: int) -> Iterator[tuple[Batch, Tensor, Tensor]]:
+    """A copy of example i for each nonzero `wanted[i, j]`, in parts of at most so many tokens.
+
+    Yields each part, with the i and the j of its rows.
+    """
+    size = max(1, tokens * len(batch.rows) // batch.ids.numel())
+    for jobs in wanted.nonzero().split(size):
+        i, j = jobs.T
+        yield batch.take(i.tolist()), i, j
+
+
+def path_ends(model: Method, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Token vectors, (S, T, D): a blank with padding's in place of every word's, and the input."""
+    vectors, padding = model.task.embed(batch.ids)
+    blank = torch.where(batch.word_index[..., None] >= 0, padding, vectors)
+    return blank.detach(), vectors.detach()
+
+
+def integrated_gradients(model: Method, batch: Batch, steps: int = IG_STEPS) -> Tensor:
+    """The predicted logit's gradient, summed from a blank to the input (Sundararajan et al. 2017)."""
+    predicted = model.task(batch).argmax(1, keepdim=True)
+    scores = torch.zeros_like(batch.words, dtype=torch.float32)
+    points, weights = map(scores.new_tensor, np.polynomial.legendre.leggauss(steps))  # on [-1, 1]
+    wanted = scores.new_ones(len(scores), steps)
+    for part, example, step in copies(batch, wanted, model.settings.batch_tokens):
+        start, end = path_ends(model, part)
+        along = ((points[step] + 1) / 2).repeat_interleave(len(end) // len(step))  # (S,)
+        with torch.enable_grad():
+            vectors = start.lerp(end, along[:, None, None]).requires_grad_()
+            logits = model.task(replace(part, ids=vectors)).gather(1, predicted[example])[:, 0]
+            (gradient,) = torch.autograd.grad(logits, vectors, weights[step] / 2)
+        by_token = ((end - start) * gradient).sum(-1)
+        scores.index_add_(0, example, part.to_words(by_token, "sum"))
+    return scores
+
+
+def completeness_gap(model: Method, batch: Batch, scores: Tensor) -> tuple[Tensor, Tensor]:
+    """Exact integrated gradients add up to f(x) - f(blank). Returns the error, and that; (B,)."""
+    start, end = (model.task(replace(batch, ids=vectors)) for vectors in path_ends(model, batch))
+    change = (end - start).gather(1, end.argmax(1, keepdim=True))[:, 0]
+    return scores.sum(1) - change, change
+
+
+def leave_one_out(model: Method, batch: Batch) -> Tensor:
+    """How far the predicted class's probability falls when the word alone is deleted."""
+    whole, predicted = model.task(batch).softmax(1).max(1)
+    scores = torch.zeros_like(batch.words, dtype=whole.dtype)
+    for part, example, word in copies(batch, batch.words, model.settings.batch_tokens):
+        keep = 1.0 - F.one_hot(word, scores.shape[1])
+        without = model.task(part, keep).softmax(1).gather(1, predicted[example, None])
+        scores[example, word] = whole[example] - without[:, 0]
+    return scores
+
+
+def random(_: Method, batch: Batch) -> Tensor:
+    """Standard normal, and seeded by the words: the same in any batch, order or run."""
+    scores = []
+    for row in batch.rows:
+        words = "\n".join(" ".join(text.split()) for text in row.example.texts)
+        rng = np.random.default_rng(zlib.crc32(words.encode(errors="replace")))
+        scores.append(torch.from_numpy(rng.standard_normal(len(row.gold), np.float32)))
+    return pad_sequence(scores, batch_first=True).to(batch.words.device)
+
+
+def gold(model: Method, batch: Batch) -> Tensor:
+    """The human highlight first, then the other words, each in random order."""
+    return 2.0 * batch.gold - 1 + random(model, batch) / 100
+
+
+EXPLAINERS = {
+    "ig": Explainer(integrated_gradients, needs_gradient=True, gap=completeness_gap),
+    "gxi": Explainer(gradient_x_input, needs_gradient=True),
+    "loo": Explainer(leave_one_out),
+    "random": Explainer(random, is_control=True),
+    "gold": Explainer(gold, is_control=True, needs_highlights=True),
+}

@@ -1,0 +1,45 @@
+"""Which device there is, what it computes in, and how tensors get there."""
+
+import ctypes
+import functools
+import platform
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from files import UserError
+
+
+def pick_device(name: str) -> torch.device:
+    if name == "auto":
+        other = "mps" if torch.backends.mps.is_available() else "cpu"
+        name = "cuda" if torch.cuda.is_available() else other
+    try:
+        torch.zeros(1, device=name).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UserError(f"--device {name} is not available here; try --device cpu") from error
+    return torch.device(name)
+
+
+@functools.cache
+def has_bf16(device: torch.device) -> bool:
+    """Whether the hardware computes in bfloat16. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    features = torch.cpu.get_capabilities()
+    return device.type == "cpu" and any(map(features.get, ("avx512_bf16", "amx_bf16")))
+
+
+def send(values: Any, device: str | torch.device) -> Tensor:
+    """An array, list or tensor to a device."""
+    tensor = torch.as_tensor(values)
+    if "cuda" in str(device):  # from pinned memory, the copy does not wait for the GPU's queue
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def release_memory(batches: int) -> None:
+    """Each kernel that oneDNN keeps pins a hole in glibc's heap: with T5, 25 MB a step."""
+    if batches % 25 == 0 and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

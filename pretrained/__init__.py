@@ -1,0 +1,4 @@
+"""Public checkpoints, by hub name or folder, into our networks and our tokenizer."""
+
+from pretrained.hub import load_tokenizer
+from pretrained.networks import load_encoder, load_t5

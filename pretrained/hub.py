@@ -1,0 +1,99 @@
+"""A checkpoint's files: found or downloaded, and read."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+lazy from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+from files import UserError, cause, reading
+from formats import Tokenizer
+from pretrained.spiece import as_tokenizer_json
+
+REFETCH = "delete it and fetch it again"
+SAFETENSORS_DTYPES = frozendict(
+    F64=torch.double,
+    F32=torch.float,
+    F16=torch.half,
+    BF16=torch.bfloat16,
+    I64=torch.long,
+    I32=torch.int,
+    I16=torch.short,
+    I8=torch.int8,
+    U8=torch.uint8,
+    BOOL=torch.bool,
+)
+
+
+def find(name: str, *filenames: str) -> Path:
+    """The first of `filenames` that checkpoint `name` has, downloaded if need be."""
+    for filename in filenames:
+        if Path(name).is_dir():
+            if Path(name, filename).is_file():
+                return Path(name, filename)
+            continue
+        try:
+            cached = try_to_load_from_cache(name, filename)  # a cached model needs no network
+            return Path(cached if isinstance(cached, str) else hf_hub_download(name, filename))
+        except errors.HFValidationError as error:
+            raise UserError(f"encoder {name} is neither a folder nor a hub name") from error
+        except errors.RemoteEntryNotFoundError:
+            continue
+        except Exception as error:  # the hub's HTTP client has exception types of its own
+            if isinstance(try_to_load_from_cache(name, filenames[-1]), str):
+                continue  # offline, and the cache holds a later choice
+            raise UserError(
+                f"encoder {name} is not a folder, and its {filename} could not be downloaded from "
+                f"huggingface.co ({cause(error.__cause__ or error)}); "
+                "check the name and the network, or give --encoder a folder"
+            ) from error
+    raise UserError(f"{name}: has no {' or '.join(filenames)}")
+
+
+def read_config(name: str) -> dict[str, Any]:
+    path = find(name, "config.json")
+    with reading(path, REFETCH):
+        return dict(json.loads(path.read_bytes()))
+
+
+def load_tokenizer(name: str) -> Tokenizer:
+    if read_config(name).get("model_type") == "big_bird":
+        path = find(name, "spiece.model", "tokenizer.json")
+    else:
+        path = find(name, "tokenizer.json")
+    with reading(path, REFETCH):
+        if path.suffix == ".model":
+            return Tokenizer(as_tokenizer_json(path.read_bytes()))
+        return Tokenizer(path.read_text())
+
+
+def read_weights(name: str) -> dict[str, Tensor]:
+    path = find(name, "model.safetensors", "pytorch_model.bin")
+    with reading(path, REFETCH), path.open("rb") as file:
+        if path.suffix == ".safetensors":
+            return read_safetensors(path)
+        if file.read(1) == b"\x80":  # a bare pickle, where a zip starts with "PK"
+            raise UserError(
+                f"{path}: is in torch's old, unzipped format, which cannot be loaded safely; "
+                "give --encoder a copy that has a model.safetensors"
+            )
+        return torch.load(path, "cpu", weights_only=True)
+
+
+def read_safetensors(path: Path) -> dict[str, Tensor]:
+    """The format: 8 bytes of header length, a JSON header, then each tensor's raw bytes."""
+    raw = np.memmap(path, np.uint8, "r")
+    start = 8 + int.from_bytes(raw[:8].tobytes(), "little")
+    header = json.loads(raw[8:start].tobytes())
+    header.pop("__metadata__", None)
+    tensors = {}
+    for name, entry in header.items():
+        begin, end = entry["data_offsets"]
+        if start + end > len(raw):
+            raise ValueError(f"it ends inside {name}")
+        content = torch.tensor(raw[start + begin : start + end])
+        tensors[name] = content.view(SAFETENSORS_DTYPES[entry["dtype"]]).view(entry["shape"])
+    return tensors

@@ -1,0 +1,109 @@
+"""Is a run's faithfulness real? REFER trains on the metrics that judge it, and can game them:
+
+- the classifier learns to recognise the rest, and fails on purpose: comprehensiveness for free;
+- the extractor spells the label out in which words it picks, not in what they say: sufficiency.
+
+Both are private codes between the two networks. So we ask a judge, a classifier that has only ever
+seen inputs that were cut at random.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+import metrics
+from baselines import EXPLAINERS
+from formats import Example, Row
+from runs import Run
+from scoring.figures import Figures, answers, faithfulness
+from scoring.predictions import Prediction, predict
+from scoring.report import columns
+
+# Of accuracy, beyond sampling error. Honest models differ from the judge too: they trained otherwise.
+MARGIN = 0.1
+BY_HIGHLIGHT = {"gold": EXPLAINERS["gold"]}
+READERS = ("on_rationale", "on_rest", "judge_on_rationale", "judge_on_rest")
+
+
+def audit(run: Run, judge: Run, predictions: list[Prediction]) -> Figures:
+    """Figures at the largest k for the run's rationales and three controls, and what they mean."""
+    k = max(run.model.settings.k)
+    rows = [p.row for p in predictions]
+
+    def read(predictions: list[Prediction], name: str, k: int, swap: bool = False) -> Figures:
+        # The judge may have another tokenizer, so it gets each rationale as a highlight to rank by.
+        examples = [as_highlight(p.row, p.rankings[name].selected[k]) for p in predictions]
+        judged = predict(judge.model, judge.encode(examples, "the audit"), BY_HIGHLIGHT, [k])
+        whole, *ours = np.stack([p.rankings[name].cut[k] for p in predictions], 1)
+        _, *theirs = np.stack([p.ranking.cut[k] for p in judged], 1)
+        if swap:  # the rationale and the rest
+            ours.reverse()
+            theirs.reverse()
+        gold = np.array([example.label for example in examples])
+        accuracies = [metrics.accuracy(answers(gold, each), gold) for each in ours + theirs]
+        return faithfulness(whole, *ours) | dict(zip(READERS, accuracies, strict=True))
+
+    own = next(iter(predictions[0].rankings))
+    found = {"own": read(predictions, own, k), "random": read(predictions, "random", k)}
+    if marked := [row for row in rows if row.gold.any()]:
+        found["gold"] = read(predict(run.model, marked, BY_HIGHLIGHT, [k]), "gold", k)
+    everything = predict(run.model, rows, BY_HIGHLIGHT, [100])
+    found["empty"] = read(everything, "gold", 100, swap=True)  # the rest of 100% is nothing
+    verdict, sentence = judgement(found, len(rows), run.model.reads_rationale)
+    return {"k": k, **found, "verdict": verdict, "sentence": sentence}
+
+
+def as_highlight(row: Row, mask: np.ndarray) -> Example:
+    lengths = zip(row.example.texts, row.lengths, strict=True)
+    texts = tuple(" ".join(text.split()[:n]) for text, n in lengths)
+    return replace(row.example, texts=texts, highlight=tuple(map(bytes, row.by_text(mask))))
+
+
+def judgement(found: dict[str, Figures], n: int, reads_rationale: bool) -> tuple[str, str]:
+    """The verdict, and a sentence that gives its grounds."""
+    own = found["own"]
+    random = found["random"]
+    on_r, on_rest, judge_on_r, judge_on_rest = (own[reader] for reader in READERS)
+    # The rest of an empty rationale is the whole input.
+    _, on_whole, judge_on_nothing, judge_on_whole = (found["empty"][reader] for reader in READERS)
+    error = 1 / math.sqrt(n)  # two standard errors of an accuracy, at most
+    lead = on_whole - judge_on_whole  # how much the better classifier the run is anyway
+
+    if judge_on_whole - judge_on_nothing < error:
+        return "unclear", (
+            "The judge reads whole inputs no better than empty ones, so it cannot tell; "
+            "train it longer."
+        )
+    # A run that only reads its rationale gets nothing from the rest by design.
+    if judge_on_rest - on_rest + min(lead, 0) > MARGIN + error and not reads_rationale:
+        return "gamed", (
+            f"Comprehensiveness is inflated: without the rationale the run gets {on_rest:.0%} "
+            f"right, but the judge gets {judge_on_rest:.0%} from the same words, so the evidence "
+            "is still there."
+        )
+    if on_r - judge_on_r - max(lead, 0) > MARGIN + error:
+        return "gamed", (
+            f"Sufficiency is inflated: from the rationale the run gets {on_r:.0%} right, but the "
+            f"judge only {judge_on_r:.0%}, so the choice of words tells the run more than they say."
+        )
+
+    grounds = f"the judge gets {judge_on_r:.0%} right from them, {judge_on_rest:.0%} from the rest"
+    weak = "No sign of gaming, but the rationales do not clearly beat random ones"
+    by_chance = random["judge_on_rationale"] - random["judge_on_rest"]
+    if judge_on_r - judge_on_rest - by_chance < 2 * error:
+        return "uninformative", f"{weak}: {grounds}."
+    if own["comp"] - own["suff"] <= random["comp"] - random["suff"]:
+        return "uninformative", (
+            f"{weak}: {grounds}, yet the run's own comp - suff is no higher than on random words."
+        )
+    return "faithful", f"No sign of gaming, and the rationales hold the evidence: {grounds}."
+
+
+def table(found: Figures) -> str:
+    headings = ["comp", "suff", "run on r", "run on rest", "judge on r", "judge on rest"]
+    rows = [[f"audit at k = {found['k']}", *headings]]
+    for name, figures in found.items():
+        if isinstance(figures, dict):
+            rows.append([f"{name} rationale", *(f"{value:.3f}" for value in figures.values())])
+    return columns(rows) + "\n\n" + found["sentence"]

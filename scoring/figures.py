@@ -1,0 +1,153 @@
+"""Predictions to the figures of metrics.json. metrics.py has the definitions."""
+
+import math
+from itertools import compress
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+import metrics
+from formats import NON_ENTAILMENT, Row
+from method import Method
+from scoring.predictions import Prediction, Ranking
+
+type Figures = dict[str, Any]
+
+
+def answers(gold: ndarray, probabilities: ndarray) -> ndarray:
+    """The predicted labels. Where gold has "non-entailment", numbered C, they are folded to match."""
+    predicted = probabilities.argmax(1)
+    C = probabilities.shape[1]
+    two_way = np.isin(gold, (0, C)) & (gold == C).any()
+    return np.where(two_way & (predicted > 0), C, predicted)
+
+
+def labels_of(predictions: list[Prediction]) -> tuple[ndarray, ndarray]:
+    """The predicted ones and the gold ones."""
+    gold = np.array([p.row.example.label for p in predictions])
+    return answers(gold, np.array([p.probabilities for p in predictions])), gold
+
+
+def score(model: Method, predictions: list[Prediction]) -> Figures:
+    """`overall`, and the explanations' figures again for the right and the wrong answers."""
+    figures = overall(predictions, model)
+    right = np.equal(*labels_of(predictions))
+    for name, chosen in (("right", right), ("wrong", ~right)):
+        if part := list(compress(predictions, chosen)):
+            figures[name] = {"rows": len(part)} | score_explanations(part, model.settings.k)
+    return figures
+
+
+def overall(predictions: list[Prediction], model: Method) -> Figures:
+    """Every figure that the predictions allow."""
+    predicted, gold = labels_of(predictions)
+    right = predicted == gold
+    figures: Figures = {
+        "rows": len(gold),
+        "accuracy": metrics.accuracy(predicted, gold),
+        "macro_f1": metrics.macro_f1(predicted, gold),
+        **score_explanations(predictions, model.settings.k),
+    }
+
+    names = (*model.schema.labels, NON_ENTAILMENT)
+    subsets = [p.row.example.subset for p in predictions]
+    for subset in sorted(set(subsets) - {""}):
+        here = np.array(subsets) == subset
+        figures.setdefault("by_subset", {})[subset] = {
+            "accuracy": metrics.mean(right[here]),
+            "by_label": {
+                names[i]: metrics.mean(right[here & (gold == i)]) for i in np.unique(gold[here])
+            },
+        }
+    families = [p.row.example.family for p in predictions]
+    if all(families):
+        figures["consistency"] = metrics.consistency(right, families)
+    return figures
+
+
+def score_explanations(predictions: list[Prediction], ks: tuple[int, ...]) -> Figures:
+    first = predictions[0]
+    rows = [p.row for p in predictions]
+    figures = score_sentences(predictions) if first.sentence else {}
+    if first.rankings:
+        figures |= score_ranking(rows, [p.ranking for p in predictions], ks)
+    if "random" in first.rankings:
+        figures["random"] = score_ranking(rows, [p.rankings["random"] for p in predictions], ks)
+    return figures
+
+
+def faithfulness(whole: ndarray, on_r: ndarray, on_rest: ndarray) -> Figures:
+    return {
+        "comp": metrics.comprehensiveness(whole, on_rest),
+        "suff": metrics.sufficiency(whole, on_r),
+    }
+
+
+def score_ranking(rows: list[Row], rankings: list[Ranking], run_ks: tuple[int, ...]) -> Figures:
+    ours: Figures = {}
+    paper: Figures = {}  # as the paper's tables count: see docs/metrics.md
+    by_k: dict[int, Figures] = {k: {} for k in rankings[0].selected}
+
+    cuts = rankings[0].cut.keys()
+    for k in cuts:
+        by_k[k] = faithfulness(*np.stack([ranking.cut[k] for ranking in rankings], 1))
+    for name in ("comp", "suff"):
+        if cuts >= set(metrics.AOPC_KS):
+            ours[name] = metrics.mean(by_k[k][name] for k in metrics.AOPC_KS)
+        if metrics.PAPER_K in cuts:  # the paper divides by one more than the number of k
+            paper[name] = by_k[metrics.PAPER_K][name] / 2
+    if gaps := [ranking.gap for ranking in rankings if ranking.gap]:
+        ours["completeness_gap"] = metrics.ratio(*np.abs(gaps).sum(0))
+
+    marked = [row.gold.any() for row in rows]  # the others have nothing to agree with
+    rows = list(compress(rows, marked))
+    rankings = list(compress(rankings, marked))
+    if rows:
+        gold = [row.gold for row in rows]
+        lengths = [row.lengths for row in rows]
+        scores = [ranking.scores for ranking in rankings]
+        gold_spans = list(map(metrics.spans, gold, lengths))
+        for k, figures in by_k.items():
+            selected = [ranking.selected[k] for ranking in rankings]
+            figures["token_f1"] = metrics.token_f1(selected, gold)
+            figures["token_f1_micro"] = metrics.f1(np.concat(selected), np.concat(gold))
+            figures["iou_f1"] = metrics.iou_f1([*map(metrics.spans, selected, lengths)], gold_spans)
+        for name in ("token_f1", "token_f1_micro", "iou_f1"):
+            ours[name] = metrics.mean(by_k[k][name] for k in run_ks)
+        ours["auprc"] = metrics.auprc(scores, gold)
+
+        scores = by_token(rows, scores, special=-np.inf)
+        gold = by_token(rows, gold, special=False)
+        paper["token_f1"] = metrics.paper_token_f1(scores, gold)
+        paper["auprc"] = metrics.auprc(scores, gold)
+    return ours | {"by_k": {str(k): by_k[k] for k in by_k}, "paper": paper}
+
+
+def by_token(rows: list[Row], by_word: list[ndarray], special: float) -> list[ndarray]:
+    """Each piece takes its word's value. In multiple choice, the first sequence stands for all."""
+    words = [row.tokens["word"][: row.widths[0]] for row in rows]
+    return [np.where(w < 0, special, values[w]) for w, values in zip(words, by_word, strict=True)]
+
+
+def score_sentences(predictions: list[Prediction]) -> Figures:
+    said = [(p.sentence, p.row.example) for p in predictions if p.sentence]
+    figures = {
+        "copy_rate": metrics.copy_rate([s.text for s, _ in said], [e.texts[-1] for _, e in said]),
+        "label_recovery": metrics.mean(
+            p.sentence.recovered == p.label for p in predictions if p.sentence
+        ),
+    }
+    sentences = [sentence for sentence, example in said if example.explanations]
+    examples = [example for _, example in said if example.explanations]
+    if not examples:
+        return figures
+
+    loss = sum(s.gold_loss for s in sentences) / sum(s.gold_tokens for s in sentences)
+    references = [e.explanations[:2] for e in examples]  # the third person is kept to compare with
+    figures["perplexity"] = math.exp(min(loss, 700))  # past that, a float overflows
+    figures["bleu"] = metrics.bleu([s.text for s in sentences], references)
+    figures["bleu_copy"] = metrics.bleu([e.texts[-1] for e in examples], references)
+    if three := [e.explanations for e in examples if len(e.explanations) > 2]:
+        figures["bleu_human"] = metrics.bleu([t[2] for t in three], [t[:2] for t in three])
+    return figures

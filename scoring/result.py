@@ -1,0 +1,74 @@
+"""One prediction, in the user's own words. views.py shows it in a terminal or a browser."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from formats import NO_LABEL, NON_ENTAILMENT
+from scoring.predictions import Prediction
+
+
+class Word(NamedTuple):
+    text: str
+    segment: int  # which of the texts
+    start: int  # texts[segment][start:end] is the word
+    end: int
+    score: float | None  # None if the word was truncated away, or if the method ranks no words
+    selected: bool  # at the largest k
+    selected_at: list[int]  # each k whose top k% hold it
+    gold: bool  # whether people highlighted it
+
+
+class Result:
+    """A `label`, its `probabilities`, the scored `words`, and from PtE or EtP a `sentence`."""
+
+    def __init__(self, prediction: Prediction, labels: Sequence[str], ks: Sequence[int]) -> None:
+        row = prediction.row
+        example = row.example
+        ranking = prediction.ranking if prediction.rankings else None
+        self.texts = example.texts
+        self.choices = example.choices
+        self.truncated = row.truncated
+        self.ks = tuple(ks) if ranking else ()
+        self.label = labels[prediction.label]
+        self.probabilities = dict(zip(labels, prediction.probabilities.tolist(), strict=True))
+        self.sentence = prediction.sentence.text if prediction.sentence else None
+        self.completeness_gap = ranking.gap[0] if ranking and ranking.gap else None
+
+        self.gold_sentences = example.explanations
+        self.gold_label = (
+            None if example.label == NO_LABEL else (*labels, NON_ENTAILMENT)[example.label]
+        )
+        self.wrong = self.gold_label not in (self.label, None)
+        if example.label == len(labels):  # non-entailment: any label will do but the first
+            self.wrong = prediction.label == 0
+
+        self.words: list[Word] = []
+        for segment, text in enumerate(example.texts):
+            first = sum(row.lengths[:segment])  # a ranking numbers words straight through the texts
+            for i, match in enumerate(re.finditer(r"\S+", text)):  # the words of str.split()
+                score = None
+                at = []
+                if ranking and i < row.lengths[segment]:
+                    score = float(ranking.scores[first + i])
+                    at = [k for k in ks if ranking.selected[k][first + i]]
+                gold = bool(example.highlight and example.highlight[segment][i])
+                self.words.append(Word(match[0], segment, *match.span(), score, bool(at), at, gold))
+
+    def as_dict(self) -> dict:
+        """A record of `explain.py --json`."""
+        keys = ["text", "segment", "start", "end", "score", "selected"]
+        if len(self.ks) > 1:
+            keys.append("selected_at")
+        record = {
+            "label": self.label,
+            "probabilities": self.probabilities,
+            "texts": self.texts,
+            "words": [{key: getattr(word, key) for key in keys} for word in self.words],
+            "choices": self.choices or None,
+            "truncated": self.truncated or None,
+            "gold_label": self.gold_label,
+            "explanation": self.sentence,
+            "completeness_gap": self.completeness_gap,
+        }
+        return {key: value for key, value in record.items() if value is not None}

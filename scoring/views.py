@@ -1,0 +1,158 @@
+"""An explanation as text for a terminal, and as HTML. In both, the user's text stays text."""
+
+from collections.abc import Iterator, Sequence
+from html import escape
+from itertools import groupby
+
+from files import printable
+from scoring.result import Result, Word
+
+SHADES = (231, 230, 229, 228, 227, 220, 214)  # of a terminal's 256 colours: white to orange
+STYLE = """
+.refer { font: 16px/2.1 system-ui, sans-serif; color: #1b1b1b; background: #fff; max-width: 56em;
+  margin: 1em auto; padding: .3em 1em; border-left: 5px solid #cfd6dd; overflow-wrap: anywhere }
+.refer.wrong { border-color: #c62828 }
+.refer.wrong header span { color: #c62828; font-weight: 600 }
+.refer p, .refer h1 { margin: 0 }
+.refer h1 { font-size: 1.3em }
+.refer header, .refer small { color: #59636e }
+.refer header b { color: #1b1b1b; margin-right: .5em }
+.refer header span { float: right }
+.refer p span { padding: 1px 2px; border-radius: 3px }
+.refer .top { font-weight: 700; outline: 1px solid #a86500 }
+.refer .gold { text-decoration: underline 3px #1565c0; text-underline-offset: 8px;
+  text-decoration-skip-ink: none }
+"""
+
+
+def named(result: Result, label: str) -> str:
+    """A label, and in multiple choice the answer that it stands for."""
+    if len(result.choices) > 1:
+        return f"{label}: {result.choices[list(result.probabilities).index(label)]}"
+    return label
+
+
+def by_text(words: list[Word]) -> list[list[tuple[Word, float]]]:
+    """Each text's words, with their scores from 0 to 1. Scores do not compare between examples."""
+    scores = [word.score for word in words if word.score is not None] or [0.0]
+    low = min(scores)
+    spread = max(scores) - low or 1
+    return [
+        [(word, 0 if word.score is None else (word.score - low) / spread) for word in text]
+        for _, text in groupby(words, lambda word: word.segment)
+    ]
+
+
+def notes(result: Result) -> Iterator[tuple[str, str]]:
+    if result.choices:
+        yield "choices" if len(result.choices) > 1 else "query", " | ".join(result.choices)
+    if result.sentence is not None:
+        yield "because", result.sentence
+        if result.gold_sentences:
+            yield "human", result.gold_sentences[0]
+    if (gap := result.completeness_gap) is not None:
+        yield "gap", f"{gap:+.3f} logits between the scores' sum and f(x) - f(blank)"
+    if result.truncated:
+        yield "note", "the text is too long for this run, and its end was not read"
+
+
+# For a terminal -----------------------------------------------------------------------------------
+
+
+def as_text(result: Result, colour: bool = False, limit: int | None = None) -> str:
+    """The chosen words stand in [brackets]. `limit` cuts a long text short."""
+    words = result.words
+    gold = f"; gold: {named(result, result.gold_label)}" if result.gold_label else ""
+    probability = result.probabilities[result.label]
+    heading = f"{named(result, result.label)} (p = {probability:.2f}{gold})"
+
+    def line(chosen: list[bool], colour: bool = False) -> str:
+        marks = iter(chosen)
+        texts = []
+        for text in by_text(words):
+            runs = []
+            for inside, run in groupby(text, lambda _: next(marks)):
+                shown = " ".join(
+                    shade(word, heat) if colour else printable(word.text) for word, heat in run
+                )
+                runs.append(f"[{shown}]" if inside else shown)
+            texts.append(" ".join(runs))
+        parts = " | ".join(texts).split(" ")
+        return " ".join([*parts[:limit], "..."] if limit and len(parts) > limit else parts)
+
+    lines = [(f"top {k}%", line([k in w.selected_at for w in words], colour)) for k in result.ks]
+    if not result.ks:
+        lines.append(("text", line([False] * len(words))))
+    elif any(word.gold for word in words):
+        lines.append(("gold", line([word.gold for word in words])))
+    lines += [(name, printable(note)) for name, note in notes(result)]
+    return "\n  ".join([printable(heading), *(f"{name:8} {text}" for name, text in lines)])
+
+
+def shade(word: Word, heat: float) -> str:
+    background = SHADES[round(heat * (len(SHADES) - 1))]
+    return f"\x1b[38;5;16;48;5;{background}m{printable(word.text)}\x1b[0m"
+
+
+# For a browser ------------------------------------------------------------------------------------
+
+
+def safe(text: str) -> str:
+    return escape(printable(text))
+
+
+def word_html(word: Word, heat: float) -> str:
+    classes = [name for name, on in (("top", word.selected), ("gold", word.gold)) if on]
+    title = "" if word.score is None else f"{word.score:.3f}"
+    if word.selected:
+        title += f"; top {word.selected_at[0]}%"
+    return (
+        f'<span class="{" ".join(classes)}" title="{title}" '
+        f'style="background:rgba(255,170,0,{0.75 * heat**2:.2f})">{safe(word.text)}</span>'
+    )
+
+
+def as_html(result: Result) -> str:
+    probability = result.probabilities[result.label]
+    heading = f"<b>{safe(named(result, result.label))}</b> p = {probability:.2f}"
+    if result.gold_label:
+        verdict = "✗ wrong" if result.wrong else "✓ right"
+        heading += f" <span>{verdict}; gold: {safe(named(result, result.gold_label))}</span>"
+    lines = [" ".join(word_html(*pair) for pair in text) for text in by_text(result.words)]
+    lines += [f"<small>{name}</small> {safe(note)}" for name, note in notes(result)]
+    classes = "refer wrong" if result.wrong else "refer"
+    body = "</p><p>".join(lines)
+    return f'<article class="{classes}"><header>{heading}</header><p>{body}</p></article>'
+
+
+def for_notebook(result: Result) -> str:
+    """MathJax must not take the user's dollar signs for a formula."""
+    return (
+        f'<style>{STYLE}</style><div class="tex2jax_ignore mathjax_ignore">{as_html(result)}</div>'
+    )
+
+
+def page(title: str, results: Sequence[Result]) -> str:
+    """A page that loads nothing and runs nothing."""
+    legend = ""
+    if ks := results[0].ks:
+        legend = f'Darker is a higher score. <span class="top">Boxed</span> words are the top {ks[-1]}%. '
+    if any(word.gold for result in results for word in result.words):
+        legend += '<span class="gold">Underlined</span> words are gold.'
+    articles = "\n".join(map(as_html, results))
+    return f"""<!doctype html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>{safe(title)}</title><style>{STYLE}</style>
+<div class="refer" style="border-color:transparent"><h1>{safe(title)}</h1><p>{legend}</p></div>
+{articles}
+</html>
+"""
+
+
+class Explanation(Result):
+    """A result that shows itself: in print, and in a notebook."""
+
+    text = __repr__ = as_text
+    html = as_html
+    _repr_html_ = for_notebook

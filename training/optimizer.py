@@ -1,0 +1,38 @@
+"""AdamW, with a share of the learning rate for each weight."""
+
+import torch
+
+from hardware import ranks
+from method import Method
+from model import Encoder
+from t5 import T5
+
+
+def make_optimizer(model: Method) -> torch.optim.AdamW:
+    """For the part that the model's current stage trains. The other parts are frozen."""
+    model.requires_grad_(False).zero_grad()
+    part = model.get_submodule(model.stage).requires_grad_()
+
+    # A head has the full rate. Below it, each layer has `layer_decay` of the one above.
+    decay = model.settings.layer_decay
+    shares = dict.fromkeys(part.parameters(), 1.0)
+    for module in part.modules():
+        if isinstance(module, Encoder):
+            shares |= dict.fromkeys(module.parameters(), decay ** len(module.layers))  # embeddings
+            for layers_above, layer in enumerate(reversed(module.layers)):
+                shares |= dict.fromkeys(layer.parameters(), decay**layers_above)
+                if model.settings.compile:  # layer by layer, so that they share a few graphs
+                    layer.compile(dynamic=True)
+        if isinstance(module, Encoder | T5) and module.tokens.weight.is_cpu and ranks.WORLD == 1:
+            # A batch touches few of the token table's rows. Adding those to a standing gradient is
+            # faster than building a new table for each pass.
+            module.tokens.sparse = True
+            module.tokens.weight.grad = torch.zeros_like(module.tokens.weight)
+    for parameter in model.unguided():
+        shares[parameter] *= model.settings.unguided_lr
+
+    groups = [
+        {"scale": scale, "params": [weight for weight in shares if shares[weight] == scale]}
+        for scale in dict.fromkeys(shares.values())  # in a fixed order: checkpoints depend on it
+    ]
+    return torch.optim.AdamW(groups, betas=(0.9, 0.98), weight_decay=0, fused=True)
