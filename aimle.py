@@ -65,14 +65,18 @@ class TopK(torch.autograd.Function):
         if aimle.gradient:  # another estimator, with a rule of its own
             return aimle.gradient(scores, noisy, candidates, ctx.percent, g), None, None, None
 
-        down = aimle.step(scores, candidates, g)  # the paper's lambda
-        up = down if aimle.central else 0
-        better = top_k_percent(noisy - down * g, candidates, ctx.percent)
-        worse = top_k_percent(noisy + up * g, candidates, ctx.percent)
+        step = aimle.step(scores, candidates, g)  # the paper's lambda
+        step_back = step if aimle.central else 0  # 0 gives the one-sided form
+        better = top_k_percent(noisy - step * g, candidates, ctx.percent)
+        worse = top_k_percent(noisy + step_back * g, candidates, ctx.percent)
         change = worse - better  # -1 where an item should enter the top k%, +1 where it should go
-        aimle.adapt(change, candidates)
-        gradient = torch.where(down > 0, change / (up + down), 0)
+        aimle.adapt(change, candidates, g)
+        gradient = torch.where(step > 0, change / (step + step_back), 0)
         return gradient, None, None, None  # one for each argument of `forward`
+
+
+# At a small k, AIMLE's `target` may be out of reach, and a longer step only shrinks the gradient.
+LARGEST_BETA = 10.0
 
 
 class AIMLE(nn.Module):
@@ -117,13 +121,14 @@ class AIMLE(nn.Module):
         size = g.norm()
         return torch.where(size > 0, self.beta * scores.norm() / size, 0)
 
-    def adapt(self, change: Tensor, candidates: Tensor) -> None:
+    def adapt(self, change: Tensor, candidates: Tensor, g: Tensor) -> None:
         """The A in AIMLE. Too short a step flips nothing, and too long a one is biased."""
-        stretches = (candidates.sum(-1) / self.row).clamp(min=1)  # (B,), of `row` items each
-        flips = change.abs().sum(-1) / stretches
-        self.flips.lerp_(flips.mean(), 0.1)  # a running mean
+        length = (candidates.sum(-1) / self.row).clamp(min=1)  # (B,): in units of `row` items
+        flips = change.abs().sum(-1) / length
+        informed = g.any().float()  # where g is 0 no step flips anything, so nothing is learnt
+        self.flips.lerp_(flips.mean(), 0.1 * informed)  # a running mean
         move = torch.where(self.flips < self.target, self.beta_step, -self.beta_step)
-        self.beta.add_(move).clamp_(min=0)
+        self.beta.add_(move * informed).clamp_(0, LARGEST_BETA)
 
 
 # The simpler estimators, which show what AIMLE buys -----------------------------------------------

@@ -14,8 +14,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from files import UserError, fetch, notice
-from formats import NLI_LABELS, Dataset, Example, published, read_dataset, read_file, split_files
-from formats.splits import label_numbers
+from formats import (
+    NLI_LABELS,
+    NO_LABEL,
+    Dataset,
+    Example,
+    published,
+    read_dataset,
+    read_file,
+    split_files,
+)
+from formats.columns import USUAL, Rules
+from formats.labels import key, label_numbers
 
 # The toy data: start here -------------------------------------------------------------------------
 
@@ -47,7 +57,8 @@ def toy(_: Path) -> Dataset:
         second = (first, rng.choice(other_pair), opposite)[label]
         person = rng.choice(PEOPLE)
         texts = sentence(f"{rng.choice(LOOKS)} {person}", first), sentence(person, second)
-        highlight = tuple(bytes(word in (first, second) for word in text.split()) for text in texts)
+        marks = [[word in (first, second) for word in text.split()] for text in texts]
+        highlight = tuple(map(bytes, marks))
         why = f"{first} {RELATIONS[label]} {second}"
         examples[texts] = Example(texts, label, highlight, explanations=(why,))
     rows = list(examples.values())
@@ -106,17 +117,20 @@ DATASETS = {
 # By name or by path -------------------------------------------------------------------------------
 
 
-def load_dataset(name: str, data_dir: str | None = None, seed: int = 0) -> Dataset:
-    """`seed` splits a lone file."""
+def load_dataset(name: str, data_dir: str | None = None, rules: Rules = USUAL) -> Dataset:
     if name not in DATASETS:
-        return read_dataset(users_path(name), seed)
+        return read_dataset(users_path(name), rules)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "nanorefer")
     folder = Path(data_dir or os.environ.get("REFER_DATA") or cache)
     return DATASETS[name](folder.expanduser())
 
 
 def load_test(
-    name: str, labels: tuple[str, ...], data_dir: str | None = None, labelled: bool = True
+    name: str,
+    labels: tuple[str, ...],
+    data_dir: str | None = None,
+    labelled: bool = True,  # or else every row is returned, whatever it lacks
+    rules: Rules = USUAL,
 ) -> list[Example]:
     """A data set's or a folder's test split, or all of a file, numbered as in `labels`."""
     if name in DATASETS:
@@ -128,17 +142,19 @@ def load_test(
         raise UserError(f"{path}: has no test.csv, test.tsv or test.jsonl; name the file itself")
     if "test" not in files:
         notice(f"{path} has no test file; using {found.name}")
-    return read_file(found, labels, labelled)
+    return read_file(found, labels, labelled, rules)
 
 
 def relabel(dataset: Dataset, labels: tuple[str, ...]) -> list[Example]:
+    """Its test rows, numbered as in a run's `labels`."""
     known = label_numbers(labels)
     for label in dataset.labels:
-        if label.casefold() not in known:
+        if known.get(key(label), NO_LABEL) == NO_LABEL:
             raise UserError(
                 f"{dataset.title}: label {label!r} is none of the run's: {', '.join(labels)[:200]}"
             )
-    numbers = [known[label.casefold()] for label in dataset.labels]
+    numbers = [known[key(label)] for label in dataset.labels]
+    numbers.append(len(labels))  # see formats.NON_ENTAILMENT
     return [replace(example, label=numbers[example.label]) for example in dataset.test]
 
 
@@ -152,7 +168,7 @@ def users_path(name: str) -> Path:
 
 
 def sample(examples: list[Example], size: int | None, seed: int) -> list[Example]:
-    """At most `size` of the examples, in their own order. A family is never broken up."""
+    """At most `size` of the examples, in their own order. An original stays with its edits."""
     if size is None or size >= len(examples):
         return examples
     rng = random.Random(seed)

@@ -10,9 +10,11 @@ From Python: Explainer("runs/esnli-small")("A dog runs on the beach.", "An anima
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from argparse import Namespace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import batched
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +26,9 @@ from settings import FP32, IG_STEPS
 lazy import data
 lazy import runs
 lazy from formats import Example
-lazy from scoring import Explanation, page, pick_explainers, predict
+lazy from formats.labels import from_dicts
+lazy from formats.tables import from_texts
+lazy from scoring import Explanation, Unread, page, pick_explainers, predict
 
 CHUNK = 2048  # examples that are sorted by length together
 
@@ -46,7 +50,11 @@ class Explainer:
         device: str = "auto",
         dtype: str = FP32,
     ) -> None:
-        self.run = runs.load(run, device, dtype, [k] if isinstance(k, int) else k)
+        ks: Any = k if isinstance(k, Iterable) else [] if k is None else [k]
+        if not all(isinstance(each, Integral) for each in ks):
+            raise UserError(f"k must be a whole number of percent, or several, not {k!r}")
+        self.run = runs.load(run, device, dtype, list(map(int, ks)))
+        self.rules = self.run.rules()
         self.explainers = pick_explainers(self.run.model, explainer, steps)
         self.speaker: Any = runs.load(say, device, dtype) if say else None
         if self.speaker and not self.speaker.model.can_say_why:
@@ -59,25 +67,46 @@ class Explainer:
         """One text, a pair, or a question and then its choices."""
         return self.many([texts])[0]
 
-    def many(self, inputs: Iterable[str | Sequence[str]]) -> list[Explanation]:
-        """Texts, or pairs of them, in batches. The results are in the same order."""
+    def many(self, inputs: Any) -> list[Explanation]:
+        """Texts, or pairs of them, in batches. The results are in the same order.
+
+        A DataFrame, a dict of columns or a list of dicts is read by its columns, as a file is.
+        """
         if isinstance(inputs, str):
             raise UserError("`many` takes a list of texts, or of pairs, not one text")
-        return list(self.stream(list(map(self.example, inputs))))
+        if hasattr(inputs, "columns"):
+            inputs = {name: inputs[name] for name in inputs.columns}
+        if isinstance(inputs, Mapping):
+            if any(isinstance(cells, str) for cells in inputs.values()):
+                raise UserError("`many` takes a list of records, not one record")
+            inputs = [
+                dict(zip(inputs, row, strict=True)) for row in zip(*inputs.values(), strict=True)
+            ]
+        inputs = list(inputs)
 
-    def example(self, texts: str | Sequence[str]) -> Example:
-        texts = (texts,) if isinstance(texts, str) else tuple(texts)
-        for text in texts:
-            if not isinstance(text, str) or not text.strip():
-                raise UserError(f"the input: {text!r:.150} is not a text with a word in it")
-        if self.run.model.schema.shape.choices:
-            return Example(texts[:1], choices=texts[1:])
-        return Example(texts)
+        if any(isinstance(item, Mapping) for item in inputs):
+            examples = from_dicts(inputs, self.run.labels, self.rules)
+        else:
+            examples = list(map(self.example, inputs))
+        for i, example in enumerate(examples):
+            if example.is_empty:
+                raise UserError(f"the input, item {i}: is not a text with a word in it")
+        return list(self.stream(examples))
+
+    def example(self, item: Any) -> Example:
+        """From a text or several. Whatever is not a text, such as None, counts as an empty one."""
+        several = isinstance(item, Iterable) and not isinstance(item, str)
+        texts = [text if isinstance(text, str) else "" for text in (item if several else [item])]
+        if self.run.model.schema.shape.choices and all(map(str.strip, texts)):
+            return from_texts(texts[:1], self.rules, choices=tuple(texts[1:]))
+        return from_texts(texts, self.rules)
 
     def stream(self, examples: list[Example], source: str = "the input") -> Iterator[Explanation]:
         for name, explainer in self.explainers.items():
             if explainer.needs_highlights and not all(example.highlight for example in examples):
-                raise UserError(f"{source}: --explainer {name} needs *marked* words in every row")
+                raise UserError(
+                    f"{source}: --explainer {name} needs *marked* words in each row of a table"
+                )
         model = self.run.model
         rows = self.run.encode(examples, source)
         with tqdm(
@@ -96,6 +125,18 @@ class Explainer:
                 yield from results
 
 
+def explain_file(explainer: Explainer, args: Namespace) -> Iterator[Explanation | Unread]:
+    """One result for each row, in order."""
+    run = explainer.run
+    data_dir = args.data_dir or run.model.settings.data_dir
+    examples = data.load_test(args.file, run.labels, data_dir, False, run.rules(vars(args)))
+    examples = data.sample(examples, args.eval_size, 0)
+    results = explainer.stream([e for e in examples if not e.is_empty], args.file)
+    for example in examples:
+        yield Unread(example.ids[0]) if example.is_empty else next(results)
+    yield from results  # there are no more, but this ends the progress bar
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = flags.shared_parser(__doc__, FP32)
     add = parser.add_argument
@@ -109,21 +150,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     with command():
         if bool(args.texts) == bool(args.file):
             raise UserError("give either the texts to explain, each in quotes, or --file")
-        flags.check(args, [args.html], args.file)
+        flags.check(args)
         explainer = Explainer(
             args.run, args.k, args.explainer, args.steps, args.say, args.device, args.dtype
         )
-        if args.file:
-            examples = data.load_test(
-                args.file, explainer.run.labels, args.data_dir, labelled=False
-            )
-            examples = data.sample(examples, args.eval_size, 0)
-        else:
-            examples = [explainer.example(args.texts)]
+        results = explain_file(explainer, args) if args.file else [explainer(*args.texts)]
 
         colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
         kept = []  # only for a page, since a file may be large
-        for i, result in enumerate(explainer.stream(examples, args.file or "the input")):
+        for i, result in enumerate(results):
             if i and not args.json:
                 print()
             print(json.dumps(result.as_dict()) if args.json else result.text(colour))

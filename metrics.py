@@ -17,7 +17,7 @@ from numpy import ndarray
 
 # In percent. A figure's mean over these k is its AOPC, the "area over the perturbation curve".
 AOPC_KS = (1, 5, 10, 20, 50)
-PAPER_K = 50
+PAPER_K = 50  # the one k of the REFER paper's own rows
 
 type Each = Sequence[ndarray]  # one (W,) array for each example
 
@@ -177,7 +177,10 @@ def copy_rate(texts: Sequence[str], sources: Sequence[str]) -> float:
 def nrg(
     comp: ndarray, suff: ndarray, token_f1: ndarray, auprc: ndarray, task: ndarray
 ) -> dict[str, ndarray]:
-    """Normalised relative gain. Each argument has one figure for each method."""
+    """Normalised relative gain. Each argument has one figure for each method.
+
+    Returns the gains in faithfulness, in plausibility and on the task, and their composite.
+    """
 
     def gain(column: ndarray) -> ndarray:
         """From 0 for the worst to 1 for the best."""

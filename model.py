@@ -6,7 +6,7 @@ THE GATE: a way to ask how the output would change if a token were attended to a
 `attend`, `dropout` and `Linear` compute what torch's own do, by the fastest way on this machine.
 Long inputs get BigBird's sparse attention, which hardware/sparse.py draws.
 
-Shapes: B examples, T tokens (word pieces and special tokens), D width, H heads, d = D / H.
+Shapes: B sequences, T tokens (word pieces and special tokens), D width, H heads, d = D / H.
 """
 
 import math
@@ -38,7 +38,7 @@ class Encoder(nn.Module):
         ids: Tensor,  # (B, T), or their vectors (B, T, D)
         types: Tensor,  # (B, T): which text of a pair a token is from
         mask: Tensor,  # (B, T): False on the padding, which is on the right
-        gate: Tensor | None = None,  # (B, T): 1 at every token
+        gate: Tensor | None = None,  # (B, T): 1 wherever `mask` is True
         first_only: bool = False,  # a classifier reads the first token alone
     ) -> Tensor:
         """The hidden states, (B, T, D), or with `first_only` (B, 1, D)."""
@@ -53,10 +53,11 @@ class Encoder(nn.Module):
         else:
             x = dropout(self.norm(x), p)
 
-        # THE GATE. Deleting a token has no derivative, but turning down the attention paid to it
-        # has. A factor on its weight as a key adds log(gate) to its logit, in every layer, and at
-        # gate = 1, gate - 1 has that value and that slope. So the gate changes no output, while
-        # its gradient says what each token is worth.
+        # THE GATE. Deleting a token has no derivative, but turning down the attention to it has.
+        #   - To multiply a key's attention weight by `gate`, add log(gate) to its logit.
+        #   - At gate = 1, log(gate) has the same value and the same slope as gate - 1.
+        # So we add gate - 1, in every layer. That is 0 and changes no output, but the gradient
+        # that reaches `gate` says what each token is worth.
         bias = 0.0 if gate is None else gate - 1
         bias = torch.where(mask, bias, -torch.inf)  # (B, T): nothing attends to padding
 

@@ -43,13 +43,14 @@ class PtE(Method):
     fixed = frozendict(
         faithfulness=0.0, plausibility=0.0, estimator="none", highlights=1.0, compile=False
     )
-    stages = frozendict(reader=0.2, writer=1)
+    stages = frozendict(reader=0.2, writer=1)  # each one's share of --epochs
     writes = True
     can_say_why = True
 
     def build(self, t5: T5) -> None:
         self.tokenizer = Prompter(self.schema.tokenizer.source)
         self.schema = replace(self.schema, tokenizer=self.tokenizer)
+        # Each is a T5 that can also classify: see `Labeller`, below.
         self.writer = Labeller(t5, self.schema)
         self.reader = Labeller(copy.deepcopy(t5), self.schema)
 
@@ -71,7 +72,7 @@ class PtE(Method):
             losses = self.ce(self.understand(batch, texts), batch)
             return {"loss": mean(losses * explained, batch)}
 
-        memory = self.writer.read(batch)
+        memory = self.writer.read(batch)  # the encoded input, which label and text both come from
         task = mean(self.ce(self.writer.rate(batch, memory), batch), batch)
         losses, tokens = self.text_loss(batch, memory, texts)
         text = mean(losses / send(tokens, self.settings.device).clamp(min=1), batch)
@@ -107,7 +108,7 @@ class PtE(Method):
         rows = []
         for row, text in zip(batch.rows, texts, strict=True):
             choices = row.example.choices if self.schema.shape.choices > 1 else ()
-            rows.append(encode(Example((text,), choices=choices), self.tokenizer, 256))
+            rows.append(encode(Example((text,), choices=choices), self.tokenizer, 4 * LONGEST))
         return self.reader(collate(rows, self.settings.device))
 
     def answer(self, batch: Batch) -> Answer:
@@ -115,7 +116,8 @@ class PtE(Method):
         logits, texts, understood = self.decide(batch, memory)
         human = [next(iter(row.example.explanations), "") for row in batch.rows]
         losses, tokens = self.text_loss(batch, memory, human)
-        sentences = map(Sentence, texts, understood.argmax(1).tolist(), losses.tolist(), tokens)
+        recovered = understood.argmax(1).tolist()
+        sentences = map(Sentence, texts, recovered, losses.tolist(), tokens)
         return Answer(logits, batch, sentences=list(sentences))
 
     @torch.no_grad()
@@ -130,7 +132,10 @@ class PtE(Method):
 
 
 class EtP(PtE):
-    """The writer is given no label. It keeps PtE's label loss, which teaches its encoder the task."""
+    """The writer is given no label.
+
+    It keeps PtE's label loss, which teaches its encoder the task.
+    """
 
     # The sentence must carry the label, which takes longer to learn.
     defaults = PtE.defaults | frozendict(lr=4e-4, epochs=5, dropout=0.1)
@@ -151,7 +156,7 @@ class EtP(PtE):
 
 
 class Labeller(nn.Module):
-    """A T5 as a classifier. It rates each label's name as its output, so it must answer with one."""
+    """A T5 as a classifier. It rates each label's name as its output, so it answers with one."""
 
     def __init__(self, t5: T5, schema: Schema) -> None:
         super().__init__()

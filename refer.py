@@ -16,7 +16,8 @@ S sequences (B, or in multiple choice B * C).
 
 A `Batch` has, for each token (S, T): `ids`, `types`, `mask` (False on padding) and `word_index`;
 for each word (B, W): `words` (False on padding) and `gold` (True where people highlighted it);
-and `labels` (B,). `to_words` and `to_tokens` carry values between the two.
+and `labels` (B,). `to_words` and `to_tokens` carry values between the two. Its `rows` are the
+examples before padding, and `step` is all the rows of the step, which may run as several batches.
 """
 
 import copy
@@ -36,8 +37,8 @@ COMP_MARGIN = 1.0  # comprehensiveness, "r is needed": the loss on the rest, thi
 
 
 class REFER(Method):
-    rest_trains_task = False  # see `task_on_rest`
-    aimle_options: frozendict = frozendict()  # none: aimle.py's defaults are ours
+    as_printed = False  # True undoes the two places below where we hold back a gradient
+    aimle_options: frozendict = frozendict()  # beside the settings' noise and target
 
     def build(self, encoder: Encoder) -> None:
         self.task = TaskModel(encoder, self.schema.outputs)
@@ -46,23 +47,33 @@ class REFER(Method):
         self.aimle = estimator(self.settings.noise, self.settings.target, **self.aimle_options)
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
-        """To add a term, add it to `loss`. Whatever is returned beside that goes to the log."""
+        """The objective, and its terms for the log.
+
+        To add a term, average it with `mean`, declare its weight in settings.py, and add it to
+        `loss` at the end. docs/forking.md has an example.
+        """
         faithfulness = self.settings.faithfulness
         plausibility = self.settings.plausibility
-        ks = self.settings.k  # the rationale's size in percent: one, or several to average over
+        # The rationale's size in percent: one, or several to average over.
+        ks = self.settings.k if faithfulness else ()
 
         on_whole = self.ce(self.task(batch), batch)  # (B,)
         task = mean(on_whole, batch)  # eq. 5.1
         scores = self.extractor(batch)  # (B, W)
 
+        # Both hinges measure from the loss on x. Here we depart from the paper, and hold that
+        # still: otherwise sufficiency is also won by doing worse on x, which trains against the
+        # labels.
+        level = on_whole if self.as_printed else on_whole.detach()
+
         suff = comp = plaus = torch.zeros_like(task)
-        for k in ks if faithfulness else ():
+        for k in ks:
             r = self.aimle(scores, batch.words, k)  # (B, W): 1 on the top k% of the words, else 0
             # A word gets its gradient from the pass that keeps it, so from one of these two.
             on_r = self.ce(self.task(batch, r), batch)
             on_rest = self.ce(self.task_on_rest(batch, 1 - r), batch)
-            not_enough = F.relu(on_r - on_whole + SUFF_MARGIN)  # eq. 5.2, 5.3
-            not_needed = F.relu(on_whole - on_rest + COMP_MARGIN)  # eq. 5.4, 5.5
+            not_enough = F.relu(on_r - level + SUFF_MARGIN)  # eq. 5.2, 5.3
+            not_needed = F.relu(level - on_rest + COMP_MARGIN)  # eq. 5.4, 5.5
             suff = suff + mean(not_enough, batch) / len(ks)
             comp = comp + mean(not_needed, batch) / len(ks)
         if plausibility:
@@ -78,7 +89,7 @@ class REFER(Method):
         Trained on that, the task model can learn to spot a cut input and fail on purpose,
         whichever words are gone.
         """
-        if self.rest_trains_task:
+        if self.as_printed:
             return self.task(batch, keep)
         detached = {name: weight.detach() for name, weight in self.task.named_parameters()}
         return torch.func.functional_call(self.task, detached, (batch, keep))
@@ -87,7 +98,7 @@ class REFER(Method):
         return self.extractor(batch)
 
     def unguided(self) -> set[nn.Parameter]:
-        """With no highlights AIMLE is the extractor's only teacher, and a noisy one."""
+        """With no highlights AIMLE is the extractor's only teacher: a noisy one, so go slowly."""
         if self.settings.plausibility:
             return set()
         return set(self.extractor.parameters()) - set(self.task.parameters())
@@ -97,7 +108,8 @@ def plausibility_loss(scores: Tensor, batch: Batch, balance: float) -> Tensor:
     """Binary cross-entropy of the scores against the human highlight, on the rows that have one.
 
     Eq. 5.6 has only the term for highlighted words, which selecting everything would minimise.
-    Those words are the fewer, so `balance` weighs them up: at 1, to as much as all the others.
+    Those words are the fewer, and `balance` can weigh them up: at 0 not at all, and at 1 to as
+    much as all the others together.
     """
     # As in `mean`, we count over the whole step, of which this batch may be a part.
     highlights = [row.gold for row in batch.step if row.gold.any()]

@@ -6,12 +6,13 @@ docs/training.md lists its files.
 import json
 import re
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 lazy from huggingface_hub.utils import WeakFileLock
 
@@ -19,18 +20,20 @@ import pretrained
 from aimle import ESTIMATORS
 from baselines import METHODS
 from data import DATASETS, users_path
-from files import UserError, notice, reading, write_json, write_text
-from formats import Example, Row, Schema, Shape, Tokenizer, encode
+from files import UserError, atomic, notice, reading, write_json, write_text
+from formats import Dataset, Example, Row, Rules, Schema, Shape, Tokenizer, encode
+from formats.examples import LONGEST_TEXT
 from hardware import ranks
 from method import Method
 from model import Encoder, EncoderConfig
-from settings import Settings, flag_name, resolve
+from settings import COLUMNS, Settings, flag_name, resolve
 from t5 import T5, T5Config
 
-FORMAT = 2  # a change to what a folder holds needs a new number, and a migration in `describe`
+FORMAT = 3  # a change to what a folder holds needs a new number, and a migration in `describe`
 SETTINGS = "settings.json"
 TOKENIZER = "tokenizer.json"
 WEIGHTS = "model.pt"
+SEEN = "seen.npz"  # the keys of the rows that it learnt from
 LOG = "log.jsonl"
 PAGE = "examples.html"
 METRICS = "metrics.json"  # written last, so it marks a finished run
@@ -38,7 +41,7 @@ METRICS = "metrics.json"  # written last, so it marks a finished run
 CHECKPOINT = "checkpoint.pt"
 STAGE = "stage.pt"
 LOCK = ".lock"
-FILES = (SETTINGS, TOKENIZER, WEIGHTS, LOG, CHECKPOINT, STAGE, METRICS)  # no output may replace one
+FILES = (SETTINGS, TOKENIZER, WEIGHTS, SEEN, LOG, CHECKPOINT, STAGE, METRICS)
 
 # The settings that follow the machine, and so may differ on resuming.
 MAY_CHANGE = ("device", "dtype", "data_dir", "save_every", "batch_tokens", "compile")
@@ -57,11 +60,31 @@ class Run:
         for example in examples:
             if example.shape != shape:
                 raise UserError(f"{source}: has {example.shape}, but the run reads {shape}")
+            if max(map(len, example.texts + example.choices)) > LONGEST_TEXT:
+                raise UserError(f"{source}: a text has over {LONGEST_TEXT:,} characters; split it")
         limit = self.model.settings.max_length or self.model.config.positions
         rows = [encode(example, self.tokenizer, limit) for example in examples]
         if truncated := sum(row.truncated for row in rows):
             notice(f"{source}: {truncated:,} of {len(rows):,} truncated to {limit} tokens")
+
+        sample = rows[:: 1 + len(rows) // 1000]
+        words = sum(len(row.gold) for row in sample)
+        unknown = sum(
+            len(set(row.tokens["word"][row.tokens["id"] == self.tokenizer.unknown]))
+            for row in sample
+        )
+        if unknown > words / 5:
+            notice(
+                f"{source}: the encoder does not know {unknown / words:.0%} "
+                "of the words; for other "
+                "languages, train with --encoder google-bert/bert-base-multilingual-cased"
+            )
         return rows
+
+    def rules(self, flags: Mapping[str, Any] = frozendict()) -> Rules:
+        """For the files that it is given to explain or to score."""
+        reads_query = bool(self.model.schema.shape.choices)
+        return replace(rules(self.model.settings, flags), reads_query=reads_query)
 
     def require_labels(self, labels: tuple[str, ...], name: object) -> None:
         """Of a run that is to work beside another."""
@@ -168,7 +191,7 @@ def settings_for(folder: Path, resume: bool, given: dict[str, Any]) -> Settings:
 
 
 @contextmanager
-def claim(folder: Path, run: Run, resume: bool) -> Iterator[None]:
+def claim(folder: Path, run: Run, dataset: Dataset, resume: bool) -> Iterator[None]:
     """Within this, the folder describes the run, and no other job can train in it."""
     ranks.wait()  # every process has seen the folder as it was
     with ExitStack() as held:
@@ -194,7 +217,33 @@ def claim(folder: Path, run: Run, resume: bool) -> Iterator[None]:
                 }
                 write_json(folder / SETTINGS, description)
                 write_text(folder / TOKENIZER, run.tokenizer.source)
+                remember(folder, dataset)
         yield
+
+
+def remember(folder: Path, dataset: Dataset) -> None:
+    """So that no figure comes from a row that the run learnt from, whatever becomes of its file."""
+    tested = {example.key for example in dataset.test or ()}
+    train = [example.key for example in dataset.train]
+    val = list({example.key for example in dataset.val} - tested)
+    with atomic(folder / SEEN) as file:
+        np.savez(file, train=np.array(train, np.int64), val=np.array(val, np.int64))
+
+
+def seen(folder: Path, *splits: str) -> set[int]:
+    """The keys of its "train" rows, and of its "val" rows. Formats 1 and 2 did not keep them."""
+    if describe(folder)[0].old_labels:
+        return set()
+    with reading(folder / SEEN, RESTORE), np.load(folder / SEEN) as keys:
+        return {*keys[split].tolist() for split in splits}
+
+
+def rules(settings: Settings, flags: Mapping[str, Any] = frozendict()) -> Rules:
+    """How a run reads files. A column that `flags` names must be there, and its own may be."""
+    settings = replace(settings, **{name: flags[name] for name in COLUMNS if name in flags})
+    required = [*np.ravel(flags[name]).tolist() for name in COLUMNS if flags.get(name)]
+    columns = {name: getattr(settings, name) for name in COLUMNS}
+    return Rules(settings.old_labels, settings.seed, tuple(required), **columns)
 
 
 def finished(folder: Path) -> bool:
@@ -224,6 +273,8 @@ def describe(folder: Path) -> tuple[Settings, dict[str, Any]]:
                 "upgrade it"
             )
         settings = Settings(**saved["settings"])
+        if saved["format"] < 3:
+            settings = replace(settings, old_labels=saved["labels"])
         if saved["format"] == 1:  # it had four data sets, and pairs in all but one
             saved["shape"] = (1 if settings.dataset == "movies" else 2, 0)
     if settings.method not in METHODS:

@@ -9,17 +9,20 @@ python score.py runs/esnli-small --audit --eval-size 2000
 import json
 import sys
 import zlib
+from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
 from files import UserError, command, notice, write_json, write_text
 from scoring import flags
+from settings import COLUMNS
 lazy import data
 lazy import runs
 lazy import scoring
 lazy import train
 lazy from formats import Example
+lazy from formats.splits import count_overlap, without
 lazy from scoring import audit, report
 
 # Runs that have these settings in common share a judge. A T5's encoder and schedule would not do.
@@ -31,7 +34,10 @@ def find_judge(run: runs.Run, run_folder: Path, data_dir: str | None) -> runs.Ru
     """Load the audit's judge, after training it if it is not there."""
     ours = run.model.settings
     given = {name: getattr(ours, name) for name in (SHARED_BY_T5 if run.model.writes else SHARED)}
-    given["seed"] = ours.seed if Path(ours.dataset).is_absolute() else 0  # it splits a user's file
+    given["seed"] = ours.seed if ours.old_labels and Path(ours.dataset).is_absolute() else 0
+    # It must split a user's file as the run did.
+    if Path(ours.dataset).is_absolute():
+        given |= {name: getattr(ours, name) for name in (*COLUMNS, "old_labels")}
     folder = run_folder.resolve().parent / f"judge-{zlib.crc32(json.dumps(given).encode()):08x}"
     if not runs.finished(folder):
         notice(f"training the judge, once, in {folder}")
@@ -44,16 +50,25 @@ def find_judge(run: runs.Run, run_folder: Path, data_dir: str | None) -> runs.Ru
     return judge
 
 
-def test_examples(run: runs.Run, name: str | None, data_dir: str | None) -> list[Example]:
+def test_examples(run: runs.Run, args: Namespace) -> list[Example]:
+    """Those of --dataset, or else the run's own. None is a row that it learnt from."""
     settings = run.model.settings
-    if name and Path(name).is_file() and str(Path(name).resolve()) == settings.dataset:
-        notice(
-            f"{name}: the run was trained on most of these rows; leave out --dataset for the others"
-        )
-    if name or settings.dataset in data.DATASETS:
-        return data.load_test(name or settings.dataset, run.labels, data_dir)
-    dataset = data.load_dataset(settings.dataset, data_dir, settings.seed)  # split as in training
-    return data.relabel(dataset, run.labels)
+    name = args.dataset or settings.dataset
+    rules = run.rules(vars(args))
+    trained = runs.seen(args.run, "train")
+    if name in data.DATASETS:
+        examples = data.load_test(name, run.labels, args.data_dir)
+        count_overlap(examples, trained, name)
+        return examples
+
+    if args.dataset:
+        examples = data.load_test(name, run.labels, rules=rules)
+        if rules.old and Path(name).is_file() and str(Path(name).resolve()) == settings.dataset:
+            notice(f"{name}: the run was trained on most of these rows; leave out --dataset")
+    else:  # split as in training. If the file has changed since, other rows may come out
+        examples = data.relabel(data.load_dataset(name, rules=rules), run.labels)
+        trained |= runs.seen(args.run, "val")
+    return without(examples, trained, name)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -69,7 +84,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     with command():
         name = args.dataset or runs.describe(args.run)[0].dataset
-        flags.check(args, [args.out, args.eraser], name)
+        flags.check(args)
         run = runs.load(args.run, args.device, args.dtype, args.k)
         settings = run.model.settings
         explainers = scoring.pick_explainers(run.model, args.explainer, args.steps)
@@ -78,8 +93,8 @@ def main(argv: Sequence[str] | None = None) -> None:
                 f"{args.run}: a {settings.method} run ranks no words; add an --explainer"
             )
 
-        data_dir = args.data_dir or settings.data_dir
-        examples = test_examples(run, args.dataset, data_dir)
+        args.data_dir = args.data_dir or settings.data_dir
+        examples = test_examples(run, args)
         if any(explainer.needs_highlights for explainer in explainers.values()):
             examples = [example for example in examples if example.highlight]
             if not examples:
@@ -88,7 +103,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 )
             notice(f"{name}: using the {len(examples):,} rows that have a highlight")
         rows = run.encode(data.sample(examples, args.eval_size, 0), name)
-        judge = find_judge(run, args.run, data_dir) if args.audit else None
+        judge = find_judge(run, args.run, args.data_dir) if args.audit else None
 
         predictions = scoring.test(run.model, rows, explainers)
         figures = scoring.score(run.model, predictions)

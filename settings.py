@@ -14,6 +14,7 @@ FP32 = "float32"
 DTYPES = ("auto", BF16, FP32)
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 BIGBIRD = "google/bigbird-roberta-base"
+COLUMNS = ("text_column", "label_column", "highlight_column", "id_column")
 IG_STEPS = 50  # of integrated gradients
 
 # For --help, which must not wait for torch. A fork's own are accepted without being named here.
@@ -47,6 +48,10 @@ class Settings:
         MINILM, "hub name or folder: BERT, RoBERTa, BigBird or T5", paper=BIGBIRD
     )
     data_dir: str | None = setting(None, "where data is kept: $REFER_DATA or ~/.cache/nanorefer")
+    text_column: tuple[str, ...] = setting((), "a file's column of texts, or two", nargs="+")
+    label_column: str = setting("", "its column of labels")
+    highlight_column: tuple[str, ...] = setting((), "of highlights: one, or one a text", nargs="+")
+    id_column: str = setting("", "of the rows' ids")
 
     faithfulness: float = setting(0.8, "weight of sufficiency and comprehensiveness", 0, paper=0.5)
     plausibility: float = setting(2.0, "weight of the loss against human highlights", 0, paper=1.0)
@@ -81,9 +86,12 @@ class Settings:
     noise: float = setting(0.5)  # the scale of AIMLE's Gumbel noise
     target: float = setting(4.0)  # the words in every 20 that AIMLE's step should flip
     balance: float = setting(0.0, paper=1.0)  # see refer.plausibility_loss
+    old_labels: tuple[str, ...] = setting(())  # only in a run of format 1 or 2: see formats.Rules
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "k", tuple(sorted(set(self.k))))
+        for name in ("text_column", "highlight_column", "old_labels"):  # flags and JSON give lists
+            object.__setattr__(self, name, tuple(getattr(self, name)))
         for each in fields(self):
             low, high = each.metadata["limits"]
             value = getattr(self, each.name)
@@ -99,7 +107,7 @@ PAPER = frozendict({each.name: each.metadata["paper"] for each in fields(Setting
 PRESETS: dict[str, Any] = {"laptop": {}, "paper": PAPER}
 FOR_DATASET: dict[tuple[str, str], Any] = {  # what a data set changes in a preset
     # Its labels are certain, and soon learnt.
-    ("toy", "laptop"): {"faithfulness": 1.0, "smoothing": 0.0, "epochs": 1, "lr": 8e-4},
+    ("toy", "laptop"): {"faithfulness": 1.0, "smoothing": 0.0, "epochs": 1, "lr": 6e-4},
     ("cose", "laptop"): {"epochs": 2, "lr": 2e-4},  # a row is five sequences
     ("movies", "laptop"): {"max_length": 4096, "batch_size": 8, "lr": 2e-4, "epochs": 1},
     ("movies", "paper"): {"max_length": 4096},
@@ -126,21 +134,26 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
     return argparse.ArgumentParser(description=description, formatter_class=formatter)
 
 
+def add_flag(parser: argparse.ArgumentParser, name: str) -> None:
+    """If it is not given it stays out of the parsed result, for a preset or a run to fill in."""
+    each = Settings.__dataclass_fields__[name]
+    text = each.metadata["text"]
+    if each.default != PAPER[name]:
+        text += f" (laptop: {each.default}; paper: {PAPER[name] or 'all'})"
+    elif each.default:
+        text += f" (default: {str(each.default).strip('(,)')})"
+    options = each.metadata["options"]
+    if type(each.default) in (int, float):
+        options = {"type": type(each.default)} | options
+    parser.add_argument(flag_name(name), default=argparse.SUPPRESS, help=text, **options)
+
+
 def parse_flags(description: str | None, argv: list[str] | None) -> dict[str, Any]:
-    """train.py's flags. A setting that is not given stays out, for a preset or a run to fill in."""
+    """train.py's."""
     parser = make_parser(description)
     for each in fields(Settings):
-        text = each.metadata["text"]
-        if not text:
-            continue
-        if each.default != PAPER[each.name]:
-            text += f" (laptop: {each.default}; paper: {PAPER[each.name] or 'all'})"
-        elif each.default:
-            text += f" (default: {str(each.default).strip('(,)')})"
-        options = each.metadata["options"]
-        if type(each.default) in (int, float):
-            options = {"type": type(each.default)}
-        parser.add_argument(flag_name(each.name), default=argparse.SUPPRESS, help=text, **options)
+        if each.metadata["text"]:
+            add_flag(parser, each.name)
     parser.add_argument("--out", type=Path, help="the run folder (default: a new one under runs/)")
     parser.add_argument("--resume", action="store_true", help="go on from the last checkpoint")
     return vars(parser.parse_args(argv))

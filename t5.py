@@ -99,52 +99,32 @@ class T5(nn.Module):
     @torch.no_grad()
     def generate(self, memory: Memory, prefixes: Sequences, limit: int) -> Sequences:
         """Greedily, what follows each row's prefix: up to END, which is left out, or `limit`."""
-        live = LiveRows(memory)
+        if memory.bias.is_cpu:  # or `attend` would convert it at every step
+            memory = Memory([kv.float().contiguous() for kv in memory.kv], memory.bias)
         texts = [[START, *prefix] for prefix in prefixes]
+        live = list(range(len(texts)))  # the rows that are still being written
+        cache: Cache = []
         start = 0
         stop = min(map(len, texts))  # first we feed all that every row has, then a token at a time
-        while live.rows:
-            fed = send([texts[row][start:stop] for row in live.rows], memory.bias.device)
-            hidden = self.decode(fed, live.memory, live.cache)[:, -1]
+        while live:
+            fed = send([texts[row][start:stop] for row in live], memory.bias.device)
+            hidden = self.decode(fed, memory, cache)[:, -1]
             best = self.logits(hidden).max(-1).indices  # in bf16 on a CPU, argmax is 5 times slower
-            finished = set()
-            for row, token in zip(live.rows, best.tolist(), strict=True):
-                if len(texts[row]) > stop:  # it is still in its prefix
-                    continue
-                if token != END:
+            going_on = []
+            for i, (row, token) in enumerate(zip(live, best.tolist(), strict=True)):
+                if len(texts[row]) == stop and token != END:  # past its prefix, so it chooses
                     texts[row].append(token)
-                if token == END or len(texts[row]) > len(prefixes[row]) + limit:
-                    finished.add(row)
-            live.drop(finished)
+                if stop < len(texts[row]) <= len(prefixes[row]) + limit:
+                    going_on.append(i)
+
+            if len(going_on) < len(live):  # finished rows leave the batch
+                live = [live[i] for i in going_on]
+                kept = send(going_on, fed.device).long()
+                cache = [kv.index_select(1, kept) for kv in cache]
+                memory = Memory([kv.index_select(1, kept) for kv in memory.kv], memory.bias[kept])
             start = stop
             stop += 1
         return [text[1 + len(prefix) :] for text, prefix in zip(texts, prefixes, strict=True)]
-
-
-class LiveRows:
-    """The rows that are still being written, with their share of the memory and the cache."""
-
-    def __init__(self, memory: Memory) -> None:
-        self.rows = list(range(len(memory.bias)))
-        self.cache: Cache = []
-        # A copy, since `drop` writes to it. On a CPU in float32, or `attend` would keep converting.
-        dtype = torch.float32 if memory.bias.is_cpu else memory.kv[0].dtype
-        copies = [kv.new_empty(kv.shape, dtype=dtype).copy_(kv) for kv in memory.kv]
-        self.memory = Memory(copies, memory.bias)
-
-    def drop(self, finished: set[int]) -> None:
-        """The last live rows take the places of the finished ones, so there is little to copy."""
-        n = len(self.rows) - len(finished)
-        holes = [i for i in range(n) if self.rows[i] in finished]
-        movers = [i for i in range(n, len(self.rows)) if self.rows[i] not in finished]
-        order = list(range(n))
-        for hole, mover in zip(holes, movers, strict=True):
-            order[hole] = mover
-        for kv in (*self.cache, *self.memory.kv) if holes else ():
-            kv[:, holes] = kv[:, movers]
-        self.rows = [self.rows[i] for i in order]
-        self.cache = [kv[:, :n] for kv in self.cache]
-        self.memory = Memory([kv[:, :n] for kv in self.memory.kv], self.memory.bias[order])
 
 
 class Stack(nn.Module):

@@ -9,7 +9,7 @@ torchrun --nproc_per_node 4 train.py --dataset esnli
 
 from pathlib import Path
 
-from files import command
+from files import UserError, command
 from settings import Settings, parse_flags
 
 # These load torch, so they wait until they are used, and --help answers at once.
@@ -103,9 +103,10 @@ def train(settings: Settings, folder: Path, resume: bool = False) -> None:
     train_rows = training.prepare(dataset, "train", run)
     val_rows = training.prepare(dataset, "val", run)
     test_rows = training.prepare(dataset, "test", run)
+    # With no highlights these have no plausibility loss, while the folder keeps what was asked for.
     usable = training.suit_to_rows(run.model, train_rows, dataset.title)
 
-    with runs.claim(folder, run, resume):  # no second job can train here meanwhile
+    with runs.claim(folder, run, dataset, resume):  # no second job can train here meanwhile
         print(f"writing to {folder}")
         run.model.settings = usable
         speed = fit(run.model, train_rows, val_rows, folder)
@@ -118,6 +119,8 @@ def main(argv: list[str] | None = None) -> None:
     folder = (given.pop("out") or runs.default_folder(given, resume)).expanduser()
     advice = f"interrupted; to go on, run the same command with --out {folder} --resume"
     with command(advice), ranks.joined():
+        if resume and not folder.exists():
+            raise UserError(f"{folder} does not exist, so there is no run to resume; check --out")
         train(runs.settings_for(folder, resume, given), folder, resume)
 
 

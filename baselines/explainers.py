@@ -71,7 +71,7 @@ def path_ends(model: Method, batch: Batch) -> tuple[Tensor, Tensor]:
 
 
 def integrated_gradients(model: Method, batch: Batch, steps: int = IG_STEPS) -> Tensor:
-    """The predicted logit's gradient, summed from a blank to the input (Sundararajan et al. 2017)."""
+    """Sundararajan et al. 2017: the predicted logit's gradient, summed from a blank to x."""
     predicted = model.task(batch).argmax(1, keepdim=True)
     scores = torch.zeros_like(batch.words, dtype=torch.float32)
     points, weights = map(scores.new_tensor, np.polynomial.legendre.leggauss(steps))  # on [-1, 1]

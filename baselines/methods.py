@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from aimle import top_k_percent
 from baselines.explainers import attribute, gradient_x_input
@@ -22,7 +22,7 @@ AGREEMENT = 0.5  # the weight of SGT's and A2R's divergence
 class PaperREFER(REFER):
     """Equations 5.1 to 5.6 with no remedy, and the authors' settings and one-sided estimator."""
 
-    rest_trains_task = True
+    as_printed = True
     defaults = frozendict(smoothing=0.0, balance=1.0, unguided_lr=1.0, noise=1.0, target=1.0)
     aimle_options = frozendict(
         row=torch.inf, first_beta=0.0, beta_step=1e-4, central=False, centre=False
@@ -32,7 +32,8 @@ class PaperREFER(REFER):
 class UnirexDLM(REFER):
     """No gradient through top-k, so only the highlights teach the extractor."""
 
-    rest_trains_task = True
+    as_printed = True
+    defaults = frozendict(smoothing=0.0)
     fixed = frozendict(estimator="none", noise=0.0)
 
 
@@ -176,9 +177,6 @@ class A2R(SelectThenPredict):
 
     def scores(self, batch: Batch) -> Tensor:
         return self.extractor(batch)
-
-    def unguided(self) -> set[nn.Parameter]:
-        return set() if self.settings.plausibility else set(self.extractor.parameters())
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         scores = self.extractor(batch)

@@ -1,4 +1,5 @@
-"""Time nanoREFER beside the same job on transformers, in one run. Results go to experiments/results/bench/.
+"""Time nanoREFER beside the same job on transformers, in one run. Results go to
+experiments/results/bench/.
 
 python experiments/bench.py step        # a training step on e-SNLI (bench_step.py)
 python experiments/bench.py long        # BigBird-base at 1,024 and 4,096 tokens (bench_long.py)
@@ -6,7 +7,7 @@ python experiments/bench.py explain     # integrated gradients beside captum (be
 python experiments/bench.py generate    # T5's greedy decoding (bench_generate.py)
 python experiments/bench.py commands    # every command and method, alone (bench_commands.py)
 python experiments/bench.py rows        # large files (bench_commands.py)
-python experiments/bench.py flat        # the cost of a row at ten times the rows (bench_commands.py)
+python experiments/bench.py flat        # the cost of a row as files grow (bench_commands.py)
 """
 
 import argparse

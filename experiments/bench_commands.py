@@ -1,9 +1,13 @@
 """`bench.py commands`, `rows` and `flat`: the commands as users type them, start-up included.
 
-commands: each method on one pair, on 1,000 MNLI pairs, and on 20 pairs whose premise is a whole film review.
-    PtE and EtP are measure.py's runs, since what they write sets their speed; the others train for a few steps.
-rows: start-up and memory on a file of e-SNLI's size, and the cost of a row at two sizes ten times apart.
-flat: whole commands on as many rows as esnli-small, and on ten times that. The encoder is one thin, random layer:
+commands: each method on one pair, on 1,000 MNLI pairs, and on 20 pairs whose premise is a whole
+    film review.
+    PtE and EtP are measure.py's runs, since what they write sets their speed; the others train for
+    a few steps.
+rows: start-up and memory on a file of e-SNLI's size, and the cost of a row at two sizes ten times
+    apart.
+flat: whole commands on as many rows as esnli-small, and on ten times that. The encoder is one thin,
+    random layer:
     its work is the same for every batch, and would hide any growth in the rest.
 """
 
@@ -53,7 +57,10 @@ def timed(script: str, *argv: object) -> tuple[float, float]:
 
 
 def write(path: Path, examples: Sequence[data.Example], rows: int) -> Path:
-    """In e-SNLI's training layout. A number after each premise keeps repeated rows from sharing it."""
+    """In e-SNLI's training layout.
+
+    A number after each premise keeps repeated rows from sharing it.
+    """
     with path.open("w", newline="", encoding="utf-8") as file:
         out = csv.writer(file)
         out.writerow(
@@ -101,7 +108,9 @@ def commands(settings: Settings) -> dict[str, Any]:
         ]
         long = write(folder / "long.csv", reviews, 20)
         for method in [name for name in METHODS if name != "judge"]:
-            flags = "--dataset esnli-small --preset laptop --max-steps 12 --eval-size 8 --method".split()
+            flags = (
+                "--dataset esnli-small --preset laptop --max-steps 12 --eval-size 8 --method"
+            ).split()
             run = (
                 Path(f"runs/measure/esnli-small-{method}")
                 if METHODS[method].writes
@@ -159,7 +168,10 @@ def flat(settings: Settings) -> dict[str, Any]:
         }
         BertModel(BertConfig.from_dict(sizes)).save_pretrained(folder)
         shutil.copy(hub.find(Settings.encoder, "tokenizer.json"), folder)
-        flags = f"--preset laptop --encoder {folder} --train-size 999999 --eval-size 8 --epochs 1 --dtype float32"
+        flags = (
+            f"--preset laptop --encoder {folder} --train-size 999999 "
+            "--eval-size 8 --epochs 1 --dtype float32"
+        )
         for n in (100, 8940, 89_400):
             file, run = write(folder / f"{n}.csv", examples, n), folder / str(n)
             figures[f"train {n}"] = timed(

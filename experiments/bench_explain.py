@@ -1,7 +1,9 @@
-"""`bench.py explain`: words explained a second, beside captum's integrated gradients on transformers.
+"""`bench.py explain`: words explained a second, beside captum's integrated gradients on
+transformers.
 
-All have the same weights, dtype, steps and baseline. Captum runs one example at a time, as its tutorials
-do, and in length-sorted batches at two sizes, of which the faster counts. Ours is `scoring.predict`.
+All have the same weights, dtype, steps and baseline. Captum runs one example at a time, as its
+tutorials do, and in length-sorted batches at two sizes, of which the faster counts. Ours is
+`scoring.predict`.
 """
 
 from functools import partial

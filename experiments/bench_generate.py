@@ -1,8 +1,8 @@
 """`bench.py generate`: greedy explanations for e-SNLI's test set, beside transformers' `generate`.
 
-Both have the weights of `measure.py esnli-small-etp`, and the same length-sorted batches, encoder pass included.
-Ours runs under one autocast for the whole set, as in `scoring.predict`; transformers has its weights cast,
-which is faster for it.
+Both have the weights of `measure.py esnli-small-etp`, and the same length-sorted batches, encoder
+pass included. Ours runs under one autocast for the whole set, as in `scoring.predict`; transformers
+has its weights cast, which is faster for it.
 """
 
 import re
@@ -83,10 +83,12 @@ def bench(settings: Settings) -> dict[str, Any]:
                 time[job.__name__] += seconds(partial(job, batch), settings)
     same = sum(a == b for a, b in zip(*outputs.values(), strict=True)) / len(rows)
     print(
-        f"generating for {len(rows):,} rows at batch {BATCH}: transformers {time['transformers']:.0f} s,",
+        f"generating for {len(rows):,} rows at batch {BATCH}: "
+        f"transformers {time['transformers']:.0f} s,",
         end=" ",
     )
     print(
-        f"ours {time['ours']:.0f} s ({time['transformers'] / time['ours']:.1f}x); {same:.1%} of the outputs are equal"
+        f"ours {time['ours']:.0f} s ({time['transformers'] / time['ours']:.1f}x); "
+        f"{same:.1%} of the outputs are equal"
     )
     return {"rows": len(rows), "batch": BATCH, "seconds": time, "equal_outputs": same}

@@ -1,4 +1,5 @@
-"""`bench.py long`: forward and backward through BigBird-base on one long input, beside transformers' BigBird.
+"""`bench.py long`: forward and backward through BigBird-base on one long input, beside
+transformers' BigBird.
 
 Both have the same random weights and dtype, and are in training mode with no dropout. Ours also
 computes the gate's gradient. "attention" is one layer's QKV product and its sparse attention.
@@ -46,7 +47,8 @@ def forwards(
     )
     pattern = ours.pattern(ours.config, 0, ours.config.blocks(length)).to(device)
 
-    # Their attention takes several masks, which the model around it builds: watch one call to get them.
+    # Their attention takes several masks, which the model around it builds: watch one call to get
+    # them.
     their_attention, calls = theirs.get_submodule("encoder.layer.0.attention.self"), []
     with (
         their_attention.register_forward_pre_hook(
@@ -70,7 +72,9 @@ def forwards(
 
 
 def step_memory(encoder: Encoder, settings: Settings) -> float:
-    """The paper preset's peak in MiB on a row that fills its token budget: activations, weights, gradients, AdamW."""
+    """The paper preset's peak in MiB on a row that fills its token budget: activations, weights,
+    gradients, AdamW.
+    """
     tokenizer = load_tokenizer(Settings.encoder)  # any will do
     settings = runs.configure(
         preset="paper", dataset="movies", device=settings.device, dtype=settings.dtype
@@ -118,13 +122,15 @@ def bench(settings: Settings) -> dict[str, Any]:
                 "matrix_floor_seconds": floor,
             }
             print(
-                f"  {part:9} {length} tokens: {time['transformers']:6.3f} s against {time['ours']:6.3f} s"
+                f"  {part:9} {length} tokens: {time['transformers']:6.3f} "
+                f"s against {time['ours']:6.3f} s"
                 f" ({time['transformers'] / time['ours']:.1f}x; our products alone: {floor:.3f} s),"
                 f" {memory['transformers']:5.0f} MiB against {memory['ours']:5.0f} MiB",
                 flush=True,
             )
     figures["step, 4096"] = {"peak_mib": step_memory(ours, settings)}
     print(
-        f"  a REFER step on 4,096 tokens holds at most {figures['step, 4096']['peak_mib']:.0f} MiB of tensors"
+        "  a REFER step on 4,096 tokens holds at most "
+        f"{figures['step, 4096']['peak_mib']:.0f} MiB of tensors"
     )
     return figures

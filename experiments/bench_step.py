@@ -1,4 +1,5 @@
-"""`bench.py step`: a REFER training step beside two baselines on transformers, with the same weights.
+"""`bench.py step`: a REFER training step beside two baselines on transformers, with the same
+weights.
 
 authors: the recipe of the paper's code. Float32, no dropout, every row padded to 125 tokens; the
     extractor and three masked task passes with gradients, then the same four without, for the
@@ -36,7 +37,9 @@ ESNLI_ROWS = 549_367
 
 
 class Masked(nn.Module):
-    """REFER as it is usually written: transformers' encoders, with words hidden by the attention mask."""
+    """REFER as it is usually written: transformers' encoders, with words hidden by the attention
+    mask.
+    """
 
     def __init__(self, settings: Settings, authors: bool) -> None:
         super().__init__()
@@ -134,12 +137,14 @@ def bench(settings: Settings) -> dict[str, Any]:
     print(f"a training step: {settings.encoder}, batch {settings.batch_size}")
     for name, value in speed.items():
         print(
-            f"  {name:8} {value:7.1f} examples/s   ours is {speed['ours'] / value:4.1f}x   {counts[name]} operations"
+            f"  {name:8} {value:7.1f} examples/s   ours is {speed['ours'] / value:4.1f}x "
+            f"  {counts[name]} operations"
         )
     print(f"  our matrix products alone, at this device's peak, would allow {limit:.0f} examples/s")
     minutes = ESNLI_ROWS / speed["ours"] / 60
     print(
-        f"  so we run at {speed['ours'] / limit:.0%} of the peak, and an e-SNLI epoch takes {minutes:.1f} minutes"
+        f"  so we run at {speed['ours'] / limit:.0%} of the peak, and an "
+        f"e-SNLI epoch takes {minutes:.1f} minutes"
     )
     return {
         "encoder": settings.encoder,

@@ -1,4 +1,5 @@
-"""The runs behind docs/results.md. Each is a train.py or score.py command; its figures go to experiments/results/.
+"""The runs behind docs/results.md. Each is a train.py or score.py command; its figures go to
+experiments/results/.
 
 python experiments/measure.py esnli-small
 python experiments/measure.py 'no-highlights/*'
@@ -19,7 +20,9 @@ import train
 from record import record, scored
 from settings import resolve
 
+TOY = "--epochs 4 --lr 4e-4"  # one epoch, the default, is enough only with highlights
 COMMANDS = {
+    "toy": "--dtype float32",
     "esnli-small": "--dataset esnli-small",
     "esnli-small-pte": "--dataset esnli-small --method pte",
     "esnli-small-etp": "--dataset esnli-small --method etp",
@@ -28,16 +31,16 @@ COMMANDS = {
     "movies-512": "--dataset movies --max-length 512",
 }
 for method in "refer refer-paper unirex-dlm unirex-slm sgt fresh a2r plain".split():
-    COMMANDS[f"methods/toy-{method}"] = f"--method {method}"
+    COMMANDS[f"methods/toy-{method}"] = f"{TOY} --method {method}"
 for method in ("sgt", "fresh", "a2r"):
-    COMMANDS[f"methods/toy-{method}-p"] = f"--method {method} --plausibility 1"
+    COMMANDS[f"methods/toy-{method}-p"] = f"{TOY} --method {method} --plausibility 1"
 for estimator in ("imle", "ste"):
-    COMMANDS[f"no-highlights/toy-{estimator}-0"] = f"--plausibility 0 --estimator {estimator}"
+    COMMANDS[f"no-highlights/toy-{estimator}-0"] = f"{TOY} --plausibility 0 --estimator {estimator}"
 for seed in range(3):
     # With no highlights, only the gradient through top-k can teach the extractor anything.
     for estimator in ("aimle", "none"):
         COMMANDS[f"no-highlights/toy-{estimator}-{seed}"] = (
-            f"--plausibility 0 --estimator {estimator} --seed {seed}"
+            f"{TOY} --plausibility 0 --estimator {estimator} --seed {seed}"
         )
 
 SCORES = {  # score.py commands, on a run above
@@ -63,6 +66,7 @@ def measure(name: str) -> None:
         )
     else:
         out, command = Path("runs/measure", name), f"{COMMANDS[name]} --preset laptop"
+        out.mkdir(parents=True, exist_ok=True)
         train.main([*command.split(), "--out", str(out), "--resume"])
         settings, results = runs.describe(out)[0], json.loads((out / runs.METRICS).read_text())
         record(

@@ -36,7 +36,10 @@ def record(name: str, device: str, figures: dict[str, Any]) -> None:
     vectors = (
         torch.backends.cpu.get_cpu_capability()
     )  # CPUs that go by one name can differ several times in speed
-    cpu = f"{torch.cpu.get_capabilities()['cpu_name']} with {vectors}, {torch.get_num_threads()} threads"
+    cpu = (
+        f"{torch.cpu.get_capabilities()['cpu_name']} with {vectors}, "
+        f"{torch.get_num_threads()} threads"
+    )
     hardware = torch.cuda.get_device_name(device) if device.startswith("cuda") else cpu
     path = RESULTS / f"{name}.json"
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,11 +1,13 @@
-"""Reproduce the paper's studies: train the runs that are missing, then write each study's tables and figure.
+"""Reproduce the paper's studies: train the runs that are missing, then write each study's tables
+and figure.
 
 python experiments/reproduce.py                    # all of them; many hours on a laptop
 python experiments/reproduce.py esnli ood --workers 2
 python experiments/reproduce.py --preset paper     # at the paper's size, for a GPU
 
-A run is done if its file is in experiments/results/PRESET/runs/; delete that and runs/PRESET/NAME to train it again.
-One that was interrupted goes on from its checkpoint. studies.py says what each study needs and shows.
+A run is done if its file is in experiments/results/PRESET/runs/; delete that and runs/PRESET/NAME
+to train it again. One that was interrupted goes on from its checkpoint. studies.py says what each
+study needs and shows.
 """
 
 import argparse
@@ -65,7 +67,10 @@ AS_PRINTED = {name: PaperREFER.defaults[name] for name in ("smoothing", "balance
 
 
 def result_name(run: Run, preset: str) -> str:
-    """A run that two studies share has one name. At the paper's size, the best run is the default one."""
+    """A run that two studies share has one name.
+
+    At the paper's size, the best run is the default one.
+    """
     same = next(name for name, size in SIZES[preset].items() if size == SIZES[preset][run.size])
     return f"{preset}/runs/{replace(run, size=same).name}"
 
@@ -91,7 +96,10 @@ def saved(run: Run, preset: str) -> dict[str, Any]:
 
 
 def wanted(run: Run, preset: str) -> list[str]:
-    """The scores that any study wants of a run. They are all taken at once, while its weights are at hand."""
+    """The scores that any study wants of a run.
+
+    They are all taken at once, while its weights are at hand.
+    """
     needs = [need for study in STUDIES.values() for need in study.needs]
     names = {
         name for other, name in needs if result_name(other, preset) == result_name(run, preset)
@@ -171,7 +179,10 @@ def work(run: Run, preset: str, threads: int) -> None:
 
 
 def side_by_side(todo: list[Run], preset: str, workers: int) -> None:
-    """A process for each run. A pool would wait for ever for one that the system kills, say for its memory."""
+    """A process for each run.
+
+    A pool would wait for ever for one that the system kills, say for its memory.
+    """
     threads = max(1, torch.get_num_threads() // workers)
     started: list[SpawnProcess] = []
     try:
@@ -233,7 +244,8 @@ def main(argv: list[str] | None = None) -> None:
             write_page(name, preset)
     if whole != chosen:
         sys.exit(
-            f"error: a run failed, so there is no page for {', '.join(n for n in chosen if n not in whole)}"
+            "error: a run failed, so there is no page for "
+            f"{', '.join(n for n in chosen if n not in whole)}"
         )
 
 

@@ -1,4 +1,5 @@
-"""The paper's studies: the runs that each needs, and its tables and figure. reproduce.py trains and writes them.
+"""The paper's studies: the runs that each needs, and its tables and figure. reproduce.py trains and
+writes them.
 
 Table and figure numbers are those of the first author's thesis.
 """
@@ -92,7 +93,10 @@ class Study:
         dtypes = " or ".join(sorted({results(each)["settings"]["dtype"] for each, _ in self.needs}))
         how = f"`{given['dataset']}`, {given['encoder']}, {length} in {dtypes}"
         how += f", scored on {rows:,} rows." if rows else "."
-        return f"# {self.title}\n\n{how} `experiments/reproduce.py` wrote this page.\n\n{self.show(results, figure)}\n"
+        return (
+            f"# {self.title}\n\n{how} `experiments/reproduce.py` wrote this "
+            f"page.\n\n{self.show(results, figure)}\n"
+        )
 
 
 # Tables and figures ----------------------------------------------------------------------------
@@ -109,9 +113,14 @@ RANDOM = {"random comp": "comp", "random suff": "suff", "random AUPRC": "auprc"}
 
 
 def betas(results: Results, paper: Run, ours: Run) -> str:
-    """The authors' beta starts at 0 and moves by 0.0001 a backward pass, which a short run may not be enough for."""
+    """The authors' beta starts at 0 and moves by 0.0001 a backward pass, which a short run may not
+    be enough for.
+    """
     theirs, default = (results(run)["beta"] for run in (paper, ours))
-    return f"AIMLE's beta ended at {theirs:.3f} with the authors' settings, and at {default:.2f} with ours."
+    return (
+        f"AIMLE's beta ended at {theirs:.3f} with the authors' "
+        f"settings, and at {default:.2f} with ours."
+    )
 
 
 def usual(figures: Mapping[str, Any]) -> list[Any]:
@@ -159,7 +168,10 @@ def draw(
 
 
 def as_printed(name: str, figures: Mapping[str, Any]) -> dict[str, Any]:
-    """A row as the paper's table would have it. Its baselines are as UNIREX published them: means over five k."""
+    """A row as the paper's table would have it.
+
+    Its baselines are as UNIREX published them: means over five k.
+    """
     keys = (
         ("token_f1", "auprc", "comp", "suff") if name.startswith("REFER") else ("token_f1", "auprc")
     )
@@ -221,13 +233,17 @@ def comparison(size: str, title: str, task: str) -> Study:
             else ""
         )
         note = (
-            f"{CONVENTION} The gains are over these {len(methods)} rows. The judge's accuracy is at k = 50; on random "
+            f"{CONVENTION} The gains are over these {len(methods)} rows. The "
+            "judge's accuracy is at k = 50; on random "
             f"halves it is {chance['judge_on_rationale']:.2f} / {chance['judge_on_rest']:.2f}. "
-            f"Integrated gradients have a completeness gap of {found[0]['completeness_gap']:.1%}. FRESH and A2R have "
-            "suff 0 by construction, and their comp is the fall to an empty input. REFER+P and UNIREX (DLM+P) are one "
+            "Integrated gradients have a completeness gap of "
+            f"{found[0]['completeness_gap']:.1%}. FRESH and A2R have "
+            "suff 0 by construction, and their comp is the fall to an empty "
+            "input. REFER+P and UNIREX (DLM+P) are one "
             f"method: with no faithfulness loss, there is no gradient through top-k. {smoothing}"
             f"{betas(results, methods['REFER+FP'], methods['our default'])}\n\n"
-            "The paper's table has plausibility in its own convention, and comp and suff in that for its three REFER "
+            "The paper's table has plausibility in its own convention, and "
+            "comp and suff in that for its three REFER "
             "rows and in ERASER's for the others. Scored that way, REFER+FP has a CNRG of "
             f"{mixed['REFER+FP']:.3f} and UNIREX (DLM+FP) of {mixed['UNIREX (DLM+FP)']:.3f}."
         )
@@ -266,12 +282,16 @@ def gradient(results: Results, _: Path) -> str:
         rows.append([f"`{method}`", "yes" if guided else "no", estimator, *cells])
     headings = ["method", "highlights", "estimator", *HEADINGS, *RANDOM]
     note = (
-        "With neither highlights nor an estimator, nothing trains the extractor. The two methods have different loss "
+        "With neither highlights nor an estimator, nothing trains the "
+        "extractor. The two methods have different loss "
         "weights, so compare the estimators within each. "
     ) + betas(
         results, *(ABLATIONS[method, False, "aimle"][0] for method in ("refer-paper", "refer"))
     )
-    return f"{table(headings, rows)}\n\nMean and standard deviation over three seeds. {CONVENTION} {note}"
+    return (
+        f"{table(headings, rows)}\n\nMean and standard deviation "
+        f"over three seeds. {CONVENTION} {note}"
+    )
 
 
 # 3. Looking closer at REFER --------------------------------------------------------------------
@@ -293,7 +313,10 @@ def highlights(results: Results, figure: Path) -> str:
         [share, *row, run["settings"]["dtype"]]
         for share, row, run in zip(SHARES, values, found, strict=True)
     )
-    note = "Above 0%, all the validation highlights help to choose the weights, and the extractor has its full lr."
+    note = (
+        "Above 0%, all the validation highlights help to choose the "
+        "weights, and the extractor has its full lr."
+    )
     return "\n\n".join([table([label, *HEADINGS, "dtype"], rows), f"{CONVENTION} {note}", picture])
 
 
@@ -318,7 +341,10 @@ def weights(results: Results, figure: Path) -> str:
         for pair, row, figures in zip(pairs, values, found, strict=True)
     )
     slow = results(GRID[0])["settings"]["unguided_lr"]
-    note = f"These are validation rows, at k = 50. At plausibility 0 the extractor has {slow:.0%} of its lr."
+    note = (
+        "These are validation rows, at k = 50. At plausibility 0 "
+        f"the extractor has {slow:.0%} of its lr."
+    )
     return "\n\n".join([table([label, *HEADINGS, *RANDOM], rows), f"{note} {UNTRAINED}", picture])
 
 
@@ -393,7 +419,8 @@ def ood(results: Results, _: Path) -> str:
         "consistency",
     ]
     note = (
-        f"{CONVENTION} {UNTRAINED} MNLI-Original and MNLI-Contrast derive from SNLI, and the second keeps each row's "
+        f"{CONVENTION} {UNTRAINED} MNLI-Original and MNLI-Contrast derive "
+        "from SNLI, and the second keeps each row's "
         "label from before its edit, so its accuracy means little."
     )
     if results(REFER)["settings"]["encoder"] == MINILM:
@@ -408,7 +435,10 @@ def best(results: Results, _: Path) -> str:
     shown = table(
         ["", "macro F1", "token F1", "AUPRC"], [*rows, ["the paper", 0.9113, 0.8126, 0.8713]]
     )
-    note = f"Accuracy is {test['accuracy']:.4f}. Training took {minutes:.0f} minutes on {found['hardware']}."
+    note = (
+        f"Accuracy is {test['accuracy']:.4f}. Training took "
+        f"{minutes:.0f} minutes on {found['hardware']}."
+    )
     note += " The paper trains BigBird-base on all 549,000 rows of `esnli`."
     return f"{shown}\n\nToken F1 and AUPRC are in the paper's convention. {note}"
 

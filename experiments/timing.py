@@ -26,7 +26,10 @@ def seconds(job: Job, settings: Settings) -> float:
 
 
 def race(jobs: Mapping[str, Job], settings: Settings) -> dict[str, float]:
-    """Each job's median seconds. They take turns, so that a busy moment hits all; the first turn only warms up."""
+    """Each job's median seconds.
+
+    They take turns, so that a busy moment hits all; the first turn only warms up.
+    """
     rounds = [
         {name: seconds(job, settings) for name, job in jobs.items()} for _ in range(1 + ROUNDS)
     ]
@@ -42,14 +45,19 @@ def matrix_peak(settings: Settings) -> float:
 
 
 def matrix_floor(job: Job, settings: Settings) -> float:
-    """The seconds that a job would take if its matrix products ran at the peak and all else were free."""
+    """The seconds that a job would take if its matrix products ran at the peak and all else were
+    free.
+    """
     with FlopCounterMode(display=False) as counter:
         job()
     return counter.get_total_flops() / matrix_peak(settings)
 
 
 def operations(job: Job) -> int:
-    """How many of torch's operations a job runs, views aside. On a GPU, each is at least one launch."""
+    """How many of torch's operations a job runs, views aside.
+
+    On a GPU, each is at least one launch.
+    """
     count = 0
 
     class Count(TorchDispatchMode):
@@ -66,7 +74,10 @@ def operations(job: Job) -> int:
 
 
 def peak_bytes(job: Job) -> int:
-    """The most memory that the tensors made by a job hold at one time. What exists before it does not count."""
+    """The most memory that the tensors made by a job hold at one time.
+
+    What exists before it does not count.
+    """
     live: dict[int, int] = {}
     peak = 0
 

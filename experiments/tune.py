@@ -2,7 +2,8 @@
 
 python experiments/tune.py '{"lr": 1e-4}' '{"dropout": 0.1, "epochs": 4}'
 
-Each trial's figures are printed, and kept in experiments/results/tune/ under the name of its changes.
+Each trial's figures are printed, and kept in experiments/results/tune/ under the name of its
+changes.
 """
 
 import json
@@ -25,14 +26,18 @@ from settings import Settings
 
 
 def trial(settings: Settings, folder: Path) -> tuple[dict[str, float], dict[str, Any]]:
-    """Train in `folder`, or go on from its checkpoint. Returns the training's speed, and validation figures.
+    """Train in `folder`, or go on from its checkpoint. Returns the training's speed, and validation
+    figures.
 
-    Those are at the run's own k, beside a random ranking's, and the same whichever losses it trains for.
+    Those are at the run's own k, beside a random ranking's, and the same whichever losses it trains
+    for.
     """
-    dataset = data.load_dataset(settings.dataset, settings.data_dir, settings.seed)
+    dataset = data.load_dataset(
+        settings.dataset, settings.data_dir, runs.rules(settings, vars(settings))
+    )
     run = runs.new(settings, dataset.labels, *dataset.train[0].shape)
     train_rows, val_rows = (training.prepare(dataset, split, run) for split in ("train", "val"))
-    with runs.claim(folder, run, resume=True):
+    with runs.claim(folder, run, dataset, resume=True):
         speed = train.fit(run.model, train_rows, val_rows, folder)
     predictions = scoring.test(run.model, val_rows, scoring.pick_explainers(run.model), aopc=False)
     return speed, scoring.overall(predictions, run.model)

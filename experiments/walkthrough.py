@@ -1,4 +1,5 @@
-"""The numbers in docs/method.md: one e-SNLI test row through `REFER.loss` and back, with AIMLE's noise but no dropout.
+"""The numbers in docs/method.md: one e-SNLI test row through `REFER.loss` and back, with AIMLE's
+noise but no dropout.
 
 python experiments/walkthrough.py runs/measure/esnli-small
 """
@@ -19,12 +20,15 @@ from record import record
 from refer import REFER
 from scoring.report import columns
 
-# Short, and one on which the extractor errs, so that both faithfulness losses have something to teach it.
+# Short, and one on which the extractor errs, so that both faithfulness losses have something to
+# teach it.
 TEXTS = ("Asian people about to perform animal balloons.", "people make balloons")
 
 
 def follow(run: runs.Run, example: data.Example) -> dict[str, Any]:
-    """What the real loss and its backward pass compute on the way, seen by wrapping two of their functions."""
+    """What the real loss and its backward pass compute on the way, seen by wrapping two of their
+    functions.
+    """
     model, batch = run.model, collate(run.encode([example], "the example"))
     assert isinstance(model, REFER)
     aimle, beta = model.aimle.train(), model.aimle.beta.clone()

@@ -67,6 +67,6 @@ def command(interrupted: str = "interrupted") -> Iterator[None]:
         sys.exit(130)
     except torch.OutOfMemoryError:
         sys.exit(
-            "error: out of memory; lower --batch-tokens and --resume, "
-            "or start again with a lower --max-length"
+            "error: out of memory; use --device cpu, or in training lower --batch-tokens and "
+            "--resume, or start again with a lower --max-length"
         )

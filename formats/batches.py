@@ -52,8 +52,18 @@ class Row:
         """In tokens, once padded."""
         return len(self.widths) * max(self.widths)
 
-    def by_text(self, values: np.ndarray) -> list[np.ndarray]:
-        return np.split(values, np.cumsum(self.lengths)[:-1])
+    def by_text(self, values: np.ndarray, fill: float) -> list[np.ndarray]:
+        """Values (W,) for the words that fit, to each whole text's, with `fill` for the others."""
+        parts = np.split(values, np.cumsum(self.lengths)[:-1])
+        if not self.truncated:
+            return parts
+        return [
+            np.pad(part, (0, len(words) - len(part)), constant_values=fill)
+            for part, words in zip(parts, self.example.words, strict=True)
+        ]
+
+    def untruncated(self, values: np.ndarray, fill: float) -> np.ndarray:
+        return np.concat(self.by_text(values, fill)) if self.truncated else values
 
 
 @dataclass(frozen=True)
@@ -98,7 +108,7 @@ class Batch:
 
 def encode(example: Example, tokenizer: Tokenizer, max_length: int) -> Row:
     layouts = tokenizer.layouts(example, max_length // 3)
-    texts = [tokenizer.pieces(text.split()[:max_length]) for text in example.texts]
+    texts = [tokenizer.pieces(text, example.unspaced, max_length) for text in example.texts]
     spare = max_length - max(map(len, layouts))  # a layout already counts one token for each text
     truncated = truncate(texts, len(texts) + max(0, spare))
     lengths = tuple(map(len, texts))
@@ -156,7 +166,7 @@ def collate(rows: Sequence[Row], device: str = "cpu", step: Sequence[Row] = ()) 
 
 
 def within_budget(rows: Sequence[Row], tokens: int) -> list[list[Row]]:
-    """Cut rows, in order, into parts that pad to at most so many tokens. A longer row goes alone."""
+    """Cut rows, in order, into parts that pad to at most `tokens`. A longer row goes alone."""
     parts: list[list[Row]] = []
     width = 0
     for row in rows:
@@ -170,7 +180,7 @@ def within_budget(rows: Sequence[Row], tokens: int) -> list[list[Row]]:
 
 def by_length(rows: Sequence[Row], batch_size: int, rng: np.random.Generator) -> list[list[Row]]:
     """An epoch: every row once, in shuffled batches whose rows are of about equal length."""
-    shuffled = [rows[i] for i in rng.permutation(len(rows))]
+    shuffled = [rows[i] for i in rng.permutation(len(rows)).tolist()]
     pools = batched(shuffled, POOL * batch_size)
     ordered = [*sorted(pool, key=lambda row: row.size) for pool in pools]
     starts = rng.permutation(range(0, len(rows), batch_size))

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from files import existing, fetch, notice, unpacked
 from formats.examples import NLI_LABELS, NON_ENTAILMENT, Dataset
-from formats.sheets import read_table
-from formats.splits import read_dataset, read_file
+from formats.labels import read_file
+from formats.sheets import json_records, open_text
+from formats.splits import read_dataset
 
 GITHUB = "https://raw.githubusercontent.com"
 
@@ -29,11 +30,11 @@ SPAM = 10  # an explanation that is given for this many questions explains none
 def eraser_dataset(folder: Path, member: str, checksum: str | None) -> Dataset:
     """Already unpacked in `folder`, or from its archive there."""
     if existing(folder / "train.jsonl"):
-        return read_dataset(folder, 0)
+        return read_dataset(folder, published=True)
     name = f"{folder.name}.tar.gz"
     archive = fetch(f"{ERASER_URL}/{name}", folder / name, checksum)
     with unpacked(archive, member) as contents:
-        return read_dataset(contents, 0)
+        return read_dataset(contents, published=True)
 
 
 def movies(data_dir: Path) -> Dataset:
@@ -48,8 +49,9 @@ def cose(data_dir: Path) -> Dataset:
     for split, checksum in COSE_SHA256.items():
         name = f"cose_{split}_v1.11_processed.jsonl"
         path = fetch(f"{COSE_URL}/{name}", data_dir / "cose/v1.11" / name, checksum)
-        for _, row in read_table(path, list, "keys"):
-            said[row["id"]] = row["explanation"]["open-ended"].strip()
+        with open_text(path) as file:
+            for _, row in json_records(path, file):
+                said[row["id"]] = row["explanation"]["open-ended"].strip()
 
     counts = Counter(map(str.lower, said.values()))
     kept = {name: (text,) for name, text in said.items() if text and counts[text.lower()] < SPAM}

@@ -1,109 +1,229 @@
-"""A table's row to an example: its columns, and its *marked* highlights."""
+"""A table's records to examples. docs/data.md describes the columns."""
 
 import re
-from collections.abc import Sequence
-from functools import cache
-from typing import Any
+import unicodedata
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import lru_cache
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from formats.examples import Example
-from formats.sheets import Record
-
-LABEL_COLUMNS = (
-    "label gold_label labels class classification target sentiment answer category".split()
+from files import UserError, cause, notice
+from formats import eraser
+from formats.columns import (
+    LABEL_COLUMNS,
+    TEXT_COLUMNS,
+    Columns,
+    Rules,
+    choose,
+    column,
 )
-TEXT_COLUMNS = [  # the first that a file has
-    names.split("+")
-    for names in "premise+hypothesis sentence1+sentence2 sentence_1+sentence_2 text1+text2 text_1+text_2 text_a+text_b "
-    "text+text_pair text+hypothesis question1+question2 question+sentence question+passage context+question "
-    "question+text annotation_id+evidences text sentence review document question".split()
-]
+from formats.examples import LONGEST_TEXT, Example, split_choices
+from formats.highlights import parse_highlight, parse_marks, strip_marks, unpack
+from formats.sheets import Record, open_text, read_table, suffix
+from formats.words import HAS_UNSPACED, find_words
+
+EMPTY = ("None", "nan", "<NA>", "[]")
 
 
-@cache
-def needed_columns(names: tuple[str, ...], labelled: bool) -> list[str]:
-    """A file's columns for the texts, then for the label if one is needed; none if any is missing."""
-    texts = next((columns for columns in TEXT_COLUMNS if {*columns} <= {*names}), [])
-    label = [name for name in LABEL_COLUMNS if name in names][:1] if labelled else []
-    return texts + label if texts and (label or not labelled) else []
+class Line(NamedTuple):
+    number: int
+    label: str  # as it was written
+    example: Example  # the rest of it
 
 
-def cell(record: Record, *names: str) -> str:
-    """The first of these columns that the row has, as text."""
-    name = next(filter(record.__contains__, names), "\n")
-    value = record.get(name)
-    if isinstance(value, list | dict):
-        raise TypeError(f"{name} is not text")
-    return (
-        "" if value is None or value != value else str(value)
-    )  # NaN is how pandas writes an empty cell
+class Table(NamedTuple):
+    lines: list[Line]
+    columns: Columns
 
 
-# *word* or *a few words*. A star that touches a letter on its outside, or a space on its inside, is text.
-MARKED = re.compile(r"(?<![\w*])\*(?!\))([^\s*]\S{0,200}?|[^\s*][^*]*[^\s*])\*(?![\w*])")
+def read_lines(path: Path, rules: Rules, labelled: bool) -> Table:
+    if suffix(path) == ".txt" and not labelled:  # a text, or two and a tab, on each line
+        with open_text(path) as file:
+            rows = [(n, line.rstrip("\r\n").split("\t")) for n, line in enumerate(file, 1)]
+        rows = [(n, texts) for n, texts in rows if "".join(texts).strip()]
+        if not rows or not choose(tuple(map(column, rows[0][1])), rules, False):  # no header
+            lines = [Line(n, "", from_texts(texts, rules)) for n, texts in rows]
+            return Table(lines, Columns())
+
+    wanted = "text, or premise and hypothesis"
+    if labelled:
+        wanted = f"a label column and {wanted}"
+    if rules.required:
+        wanted = f"{' and '.join(rules.required)}, among {wanted}"
+    return from_records(
+        read_table(path, lambda names: choose(names, rules, labelled), wanted), path, rules
+    )
 
 
-def strip_marks(marked: str) -> tuple[str, bytes]:
-    """A text without its marks, and which of its words they touched."""
-    parts = MARKED.split(marked)  # the odd ones were marked
-    text = "".join(parts)
-    if len(parts) == 1:
-        return text, bytes(len(text.split()))
-    inside = b"".join(
-        bytes([i % 2]) * len(part) for i, part in enumerate(parts)
-    )  # for each character
-    return text, bytes(1 in inside[word.start() : word.end()] for word in re.finditer(r"\S+", text))
+def from_texts(texts: Iterable[str], rules: Rules, **more: Any) -> Example:
+    texts = tuple(texts)
+    return Example(texts, unspaced=not rules.old and any(map(HAS_UNSPACED, texts)), **more)
 
 
-def parse_marks(text: str, marked_copies: Sequence[str]) -> bytes | None:
-    """Which words of `text` any copy marks; None if the copies all hold other words."""
-    words, union = text.split(), None
-    for copy in marked_copies:
-        if len(versions := copy.split()) == len(words):
-            marks = [version == f"*{word}*" for word, version in zip(words, versions, strict=True)]
-            if copy.count("*") != text.count("*") + 2 * sum(
-                marks
-            ):  # not word by word, as e-SNLI has them
-                marks = [a or b == 1 for a, b in zip(marks, strip_marks(copy)[1], strict=True)]
-            union = marks if union is None else [a or b for a, b in zip(union, marks, strict=True)]
-    return bytes(union) if union is not None else None if marked_copies else bytes(len(words))
+def from_records(records: Iterable[tuple[int, Record]], path: Path, rules: Rules) -> Table:
+    lines: list[Line] = []
+    columns = Columns()
+    documents: eraser.Documents = {}
+    starrable = []  # the lines whose highlight, if they have one, can only be in their text
+    misfits = []
+    for number, record in records:
+        columns = choose(tuple(record), rules, False) or columns
+        try:
+            if "evidences" in columns.texts:
+                documents = documents or eraser.read_documents(path.parent)
+                example = eraser.make_example(record, documents)
+            else:
+                example = make_example(record, columns, rules)
+                try:
+                    marks = read_highlight(record, columns, example)
+                    if marks is None:
+                        starrable.append(len(lines))
+                    else:
+                        example = example.marked(marks)
+                except ValueError:
+                    misfits.append(number)
+            label = str(cell(record, columns.label)) if columns.label else ""
+            lines.append(Line(number, clean_label(label), example))
+        except (TypeError, ValueError, KeyError, AttributeError) as error:
+            raise UserError(
+                f"{path}, line {number}: cannot be read ({cause(error)}); mend or remove the row"
+            ) from error
+        if len(lines) == 1:
+            announce(record, columns, path)
 
-
-def table_example(record: Record, columns: Sequence[str]) -> Example:
-    texts, marks = [], []
-    for name in columns:
-        # e-SNLI's *_Highlighted_* columns miscount double spaces, so only its marked copies are read.
-        copies = [
-            cell(record, key)
-            for n in ("", "_1", "_2", "_3")
-            if (key := f"{name}_marked{n}") in record
-        ]
-        text = cell(record, name)
-        text, found = (
-            (text, parse_marks(text, [*filter(str.strip, copies)])) if copies else strip_marks(text)
+    # A column that only has the usual name may hold something else, such as reasons in prose.
+    if columns.highlights and not columns.highlights_named and len(misfits) > len(lines) / 2:
+        notice(f"{path}: most of {columns.highlights[0]} is not in the texts, so it is not read")
+        lines = [line._replace(example=replace(line.example, highlight=None)) for line in lines]
+        starrable = list(range(len(lines)))
+        misfits = []
+    if misfits:
+        notice(
+            f"{path}: kept {len(misfits):,} rows without their highlight, "
+            f"which does not fit the text (first: line {misfits[0]})"
         )
-        texts.append(text)
-        marks.append(found)
-    highlight = tuple(found for found in marks if found is not None)
-    explanations = (
-        cell(record, key) for n in ("", "_1", "_2", "_3") if (key := f"explanation{n}") in record
-    )
-    name = cell(record, "id", "pairid", "idx")
-    return Example(
-        tuple(texts),
-        highlight=highlight if len(highlight) == len(texts) and any(map(any, highlight)) else None,
-        choices=split_choices(record.get("choices")),
-        explanations=tuple(filter(None, map(str.strip, explanations))),
+    read_stars(lines, starrable, path, rules)
+
+    # A query that is the same in every training row, like "What is the sentiment?", tells nothing.
+    queries = {line.example.choices for line in lines}
+    if len(queries) == 1 and len(queries.pop()) == 1 and not rules.reads_query:
+        lines = [line._replace(example=replace(line.example, choices=())) for line in lines]
+    return Table(lines, columns)
+
+
+def announce(record: Record, columns: Columns, path: Path) -> None:
+    """Where there was a choice of columns, say which were taken."""
+    taken = [*columns.texts, columns.label]
+    if record.keys() & {*LABEL_COLUMNS, *(*names for names in TEXT_COLUMNS)} - set(taken):
+        notice(
+            f"{path}: reading the columns {', '.join(filter(None, taken))}; "
+            "--text-column and --label-column name others"
+        )
+
+
+def cell(record: Record, name: str) -> Any:
+    """Its value, or "" for an empty one, which pandas has as NaN or NA."""
+    value = record.get(name, "")
+    return value if isinstance(value, str) or str(value) not in EMPTY else ""
+
+
+def text_cell(record: Record, name: str) -> str:
+    value = cell(record, name)
+    if isinstance(value, (list, dict)):
+        raise TypeError(f"{name} is not text")
+    return str(value)
+
+
+def tokens_in(record: Record, name: str) -> list[str]:
+    value = unpack(record.get(name))
+    is_tokens = isinstance(value, list) and all(isinstance(token, str) for token in value)
+    return value if is_tokens else []
+
+
+@lru_cache
+def clean_label(label: str) -> str:
+    label = unicodedata.normalize("NFKC", label).strip()
+    return re.sub(r"(?<=\d)[.,]00?$|(?<=\w)\.$", "", label)  # "1.0" is 1, and "bad." is bad
+
+
+def by_annotator(record: Record, name: str) -> list[str]:
+    """The cells of `name`, `name_1`, `name_2` and `name_3`, as far as there are any."""
+    names = (name, name + "_1", name + "_2", name + "_3")
+    return [text_cell(record, each).strip() for each in names if each in record]
+
+
+def make_example(record: Record, columns: Columns, rules: Rules) -> Example:
+    texts = []
+    for name in columns.texts:
+        tokens = [] if rules.old else tokens_in(record, name)
+        texts.append(" ".join(tokens) or text_cell(record, name))
+        if len(texts[-1]) > LONGEST_TEXT:
+            raise ValueError(f"{name} has over {LONGEST_TEXT:,} characters")
+    name = text_cell(record, columns.id) if columns.id else ""
+    return from_texts(
+        texts,
+        rules,
+        choices=split_choices(
+            cell(record, "choices") if rules.old else unpack(cell(record, "choices"))
+        ),
+        explanations=tuple(filter(None, by_annotator(record, "explanation"))),
         ids=(name,) if name else (),
-        subset=cell(record, "heuristic"),
+        subset=text_cell(record, "heuristic"),
     )
 
 
-def split_choices(query: Any) -> tuple[str, ...]:
-    choices = (
-        query.split("[sep]")
-        if isinstance(query, str)
-        else query["text"]
-        if isinstance(query, dict)
-        else query
-    )
-    return tuple(map(str.strip, choices)) if query else ()
+def read_highlight(record: Record, columns: Columns, example: Example) -> list[bytes] | None:
+    """For each text, from the highlight columns or its *marked* copies.
+
+    None if there are neither.
+    """
+    texts = example.texts
+    # e-SNLI's *_Highlighted_* columns miscount double spaces, so only its marked copies are read.
+    copies = [by_annotator(record, f"{name}_marked") for name in columns.texts]
+    if any(copies) and not columns.highlights_named:
+        return [
+            parse_marks(text, list(filter(None, versions)), example.unspaced)
+            for text, versions in zip(texts, copies, strict=True)
+        ]
+    if not columns.highlights:
+        return None
+
+    # One column for a pair covers both of its texts, as if a space joined them.
+    wholes = texts if len(columns.highlights) == len(texts) else [" ".join(texts)]
+    marks = b""
+    for i, (name, text) in enumerate(zip(columns.highlights, wholes, strict=True)):
+        value = cell(record, name)
+        if not (isinstance(value, str) and value in text):
+            value = unpack(value)
+        # A list of 0 and 1 is over the file's tokens, if it has them, or else over words.
+        tokens = tokens_in(record, "tokens") or tokens_in(record, columns.texts[i])
+        words = [word[0] for word in find_words(text, example.unspaced)]
+        marks += parse_highlight(value, text, [tokens, words, text.split()], example.unspaced)
+    ends = accumulate((len(find_words(text, example.unspaced)) for text in texts), initial=0)
+    return [marks[start:end] for start, end in pairwise(ends)]
+
+
+def read_stars(lines: list[Line], starrable: list[int], path: Path, rules: Rules) -> None:
+    """People type *stars* for emphasis too.
+
+    So they mark highlights only where most rows have them.
+    """
+    starred = {}
+    for i in starrable:
+        example = lines[i].example
+        if any("*" in text for text in example.texts):
+            texts, marks = zip(
+                *(strip_marks(text, example.unspaced) for text in example.texts), strict=True
+            )
+            if any(map(any, marks)):
+                starred[i] = replace(example, texts=texts, highlight=marks)
+    if len(starred) > len(lines) / 2 or rules.old:
+        for i, example in starred.items():
+            lines[i] = lines[i]._replace(example=example)
+    elif starred:
+        notice(
+            f"{path}: only {len(starred):,} of {len(lines):,} rows have *stars*, so they are read "
+            "as text; if they are highlights, put the starred copies in a text_marked column"
+        )

@@ -1,12 +1,13 @@
 """Words to a checkpoint's token ids, one word at a time, so that every piece knows its word."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import tokenizers
 
 from formats.examples import Example
+from formats.words import with_spaces
 
 # One input sequence, as (id, type) pairs. The ids FIRST and SECOND stand for a whole text each.
 type Layout = list[tuple[int, int]]
@@ -39,6 +40,7 @@ class Tokenizer:
         self.unknown = self.backend.token_to_id("<unk>") if unknown is None else unknown
         if self.unknown is None:
             raise ValueError("it has no unknown token")
+        self.space = self.backend.token_to_id("▁")
         self.single = self.read_layout("a")
         self.pair = self.read_layout("a", "a")
         self.markers = {token for token, _ in self.pair}
@@ -57,10 +59,17 @@ class Tokenizer:
                 layout.append((token, kind))
         return layout
 
-    def pieces(self, words: Sequence[str]) -> list[list[int]]:
-        """Each word's ids. Joined, they are the ids of " ".join(words)."""
-        spaced = [*words[:1], *(" " + word for word in words[1:])]  # RoBERTa's pieces hold a space
-        return [self.cache.get(word) or self.look_up(word) for word in spaced]
+    def pieces(
+        self, text: str, unspaced: bool = False, limit: int | None = None
+    ) -> list[list[int]]:
+        """The ids of each word, up to `limit` words. Joined, they are the text's ids."""
+        words = with_spaces(text, unspaced)[:limit]
+        pieces = [self.cache.get(word) or self.look_up(word) for word in words]
+        for i in range(1, len(words)) if unspaced else ():
+            # SentencePiece starts whatever it is given with a space.
+            if words[i][0] != " " and pieces[i][0] == self.space:
+                pieces[i] = pieces[i][1:] or [self.unknown]
+        return pieces
 
     def look_up(self, word: str) -> list[int]:
         text = word.encode(errors="replace").decode()  # JSON can hold half a character
@@ -70,14 +79,16 @@ class Tokenizer:
         return self.cache.setdefault(word, ids or [self.unknown])
 
     def ids(self, text: str) -> list[int]:
-        return [*word for word in self.pieces(text.split())]
+        return [*word for word in self.pieces(text)]
 
     def layouts(self, example: Example, limit: int) -> list[Layout]:
         """The example's one sequence, or one for each choice, of which `limit` pieces are kept."""
         if not example.choices:
             return [self.single if len(example.texts) == 1 else self.pair]
         place = [token for token, _ in self.pair].index(SECOND)
-        before, (_, kind), after = self.pair[:place], self.pair[place], self.pair[place + 1 :]
+        _, kind = self.pair[place]
+        before = self.pair[:place]
+        after = self.pair[place + 1 :]
         return [
             before + [(piece, kind) for piece in self.ids(choice)[:limit]] + after
             for choice in example.choices

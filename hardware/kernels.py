@@ -20,7 +20,7 @@ packed: ContextVar[dict | None] = ContextVar("packed", default=None)
 
 @contextmanager
 def autocast(device: str, dtype: str) -> Iterator[None]:
-    """Within this, matrix products run in `dtype`. The weights stay float32, and must not change."""
+    """Within this, matrix products run in `dtype`. The float32 weights must not change."""
     kind = torch.device(device).type
     with packed.set({}), torch.autocast(kind, torch.bfloat16, enabled=dtype == "bfloat16"):
         yield
@@ -32,7 +32,7 @@ def on_plain_cpu(x: Tensor) -> bool:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """F.linear. With AVX-512 and no gradient to take, oneDNN's own product is up to twice as fast."""
+    """F.linear. With AVX-512 and no gradient to take, oneDNN's own is up to twice as fast."""
     if torch.is_grad_enabled() or not on_plain_cpu(x) or not has_bf16(x.device):
         return F.linear(x, weight, bias)
     layouts = packed.get()

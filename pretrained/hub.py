@@ -1,6 +1,7 @@
 """A checkpoint's files: found or downloaded, and read."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from formats import Tokenizer
 from pretrained.spiece import as_tokenizer_json
 
 REFETCH = "delete it and fetch it again"
+MARKER = re.compile(r"\[(PAD|UNK|CLS|SEP|MASK)\]|<(/?s|pad|unk|mask|extra_id_\d+)>")
 SAFETENSORS_DTYPES = frozendict(
     F64=torch.double,
     F32=torch.float,
@@ -67,7 +69,12 @@ def load_tokenizer(name: str) -> Tokenizer:
     with reading(path, REFETCH):
         if path.suffix == ".model":
             return Tokenizer(as_tokenizer_json(path.read_bytes()))
-        return Tokenizer(path.read_text())
+        parts = json.loads(path.read_bytes())
+        # We read a "special" token in a user's text as text. That is for the network's own
+        # markers, and not for those that were added to be typed, such as [E1].
+        for token in parts.get("added_tokens", ()):
+            token["special"] = token["special"] and bool(MARKER.fullmatch(token["content"]))
+        return Tokenizer(json.dumps(parts, ensure_ascii=False))
 
 
 def read_weights(name: str) -> dict[str, Tensor]:

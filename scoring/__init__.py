@@ -3,4 +3,4 @@
 lazy from scoring.figures import overall, score
 lazy from scoring.predictions import Prediction, pick_explainers, predict, test
 lazy from scoring.report import table
-lazy from scoring.views import Explanation, page
+lazy from scoring.views import Explanation, Unread, page

@@ -20,7 +20,8 @@ from scoring.figures import Figures, answers, faithfulness
 from scoring.predictions import Prediction, predict
 from scoring.report import columns
 
-# Of accuracy, beyond sampling error. Honest models differ from the judge too: they trained otherwise.
+# Of accuracy, beyond sampling error. Honest models differ from the judge too: they trained
+# otherwise.
 MARGIN = 0.1
 BY_HIGHLIGHT = {"gold": EXPLAINERS["gold"]}
 READERS = ("on_rationale", "on_rest", "judge_on_rationale", "judge_on_rest")
@@ -55,9 +56,16 @@ def audit(run: Run, judge: Run, predictions: list[Prediction]) -> Figures:
 
 
 def as_highlight(row: Row, mask: np.ndarray) -> Example:
-    lengths = zip(row.example.texts, row.lengths, strict=True)
-    texts = tuple(" ".join(text.split()[:n]) for text, n in lengths)
-    return replace(row.example, texts=texts, highlight=tuple(map(bytes, row.by_text(mask))))
+    """The words that the run read, with `mask` as their highlight."""
+    texts = []
+    highlight = []
+    for words, marks, n in zip(
+        row.example.words, row.by_text(mask, False), row.lengths, strict=True
+    ):
+        last = words[n - 1]
+        texts.append(last.string[: last.end()])
+        highlight.append(marks[:n].tobytes())
+    return replace(row.example, texts=tuple(texts), highlight=tuple(highlight))
 
 
 def judgement(found: dict[str, Figures], n: int, reads_rationale: bool) -> tuple[str, str]:

@@ -16,7 +16,7 @@ type Figures = dict[str, Any]
 
 
 def answers(gold: ndarray, probabilities: ndarray) -> ndarray:
-    """The predicted labels. Where gold has "non-entailment", numbered C, they are folded to match."""
+    """The predicted labels. Where gold has "non-entailment", numbered C, they fold to match."""
     predicted = probabilities.argmax(1)
     C = probabilities.shape[1]
     two_way = np.isin(gold, (0, C)) & (gold == C).any()
@@ -100,19 +100,26 @@ def score_ranking(rows: list[Row], rankings: list[Ranking], run_ks: tuple[int, .
     if gaps := [ranking.gap for ranking in rankings if ranking.gap]:
         ours["completeness_gap"] = metrics.ratio(*np.abs(gaps).sum(0))
 
-    marked = [row.gold.any() for row in rows]  # the others have nothing to agree with
+    marked = [
+        any(map(any, row.example.highlight or ())) for row in rows
+    ]  # others have nothing to agree with
     rows = list(compress(rows, marked))
     rankings = list(compress(rankings, marked))
     if rows:
-        gold = [row.gold for row in rows]
-        lengths = [row.lengths for row in rows]
-        scores = [ranking.scores for ranking in rankings]
+        ours["highlighted_rows"] = len(rows)
+        # Over whole texts: a gold word that was truncated away is one that the ranking missed.
+        highlights = [row.example.highlight or () for row in rows]
+        gold = [np.frombuffer(b"".join(marks), bool) for marks in highlights]
+        lengths = [list(map(len, marks)) for marks in highlights]
+        pairs = list(zip(rows, rankings, strict=True))
+        scores = [row.untruncated(ranking.scores, -np.inf) for row, ranking in pairs]
         gold_spans = list(map(metrics.spans, gold, lengths))
         for k, figures in by_k.items():
-            selected = [ranking.selected[k] for ranking in rankings]
+            selected = [row.untruncated(ranking.selected[k], False) for row, ranking in pairs]
+            selected_spans = list(map(metrics.spans, selected, lengths))
             figures["token_f1"] = metrics.token_f1(selected, gold)
             figures["token_f1_micro"] = metrics.f1(np.concat(selected), np.concat(gold))
-            figures["iou_f1"] = metrics.iou_f1([*map(metrics.spans, selected, lengths)], gold_spans)
+            figures["iou_f1"] = metrics.iou_f1(selected_spans, gold_spans)
         for name in ("token_f1", "token_f1_micro", "iou_f1"):
             ours[name] = metrics.mean(by_k[k][name] for k in run_ks)
         ours["auprc"] = metrics.auprc(scores, gold)
@@ -125,9 +132,13 @@ def score_ranking(rows: list[Row], rankings: list[Ranking], run_ks: tuple[int, .
 
 
 def by_token(rows: list[Row], by_word: list[ndarray], special: float) -> list[ndarray]:
-    """Each piece takes its word's value. In multiple choice, the first sequence stands for all."""
-    words = [row.tokens["word"][: row.widths[0]] for row in rows]
-    return [np.where(w < 0, special, values[w]) for w, values in zip(words, by_word, strict=True)]
+    """Each piece takes its word's value. A word that was truncated away counts as one piece."""
+    found = []
+    for row, values in zip(rows, by_word, strict=True):
+        read = row.untruncated(np.ones_like(row.gold), False)
+        word = row.tokens["word"][: row.widths[0]]  # in multiple choice, of the first sequence
+        found.append(np.concat([np.where(word < 0, special, values[read][word]), values[~read]]))
+    return found
 
 
 def score_sentences(predictions: list[Prediction]) -> Figures:

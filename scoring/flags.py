@@ -7,8 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from files import UserError
-from settings import DTYPES, IG_STEPS, make_parser
+from settings import COLUMNS, DTYPES, IG_STEPS, add_flag, make_parser
 lazy import runs
+
+OUTPUTS = frozendict(  # how the file of each flag begins
+    html=rb'<!doctype html>\n<html lang="en"><meta charset',
+    out=rb'{\n  "rows": ',
+    eraser=rb'{"annotation_id": .*"soft_rationale_predictions"',
+)
 
 
 def shared_parser(description: str | None, dtype: str) -> ArgumentParser:
@@ -22,6 +28,8 @@ def shared_parser(description: str | None, dtype: str) -> ArgumentParser:
     add("--data-dir", help="where data is kept: $REFER_DATA or ~/.cache/nanorefer")
     add("--device", default="auto", help="cpu, cuda, cuda:N or mps")
     add("--dtype", default=dtype, choices=DTYPES, help=f"default: {dtype}")
+    for name in COLUMNS:
+        add_flag(parser, name)
     return parser
 
 
@@ -35,8 +43,7 @@ def parse(parser: ArgumentParser, argv: Sequence[str] | None) -> Namespace:
     return parser.parse_intermixed_args(words)
 
 
-def check(args: Namespace, outputs: Sequence[Path | None], source: str | None) -> None:
-    """Before the work is done: the flags make sense, and no output replaces what is read."""
+def check(args: Namespace) -> None:
     if args.steps is None:
         args.steps = IG_STEPS
     elif args.explainer != "ig":
@@ -44,14 +51,24 @@ def check(args: Namespace, outputs: Sequence[Path | None], source: str | None) -
     if args.eval_size is not None and args.eval_size < 1:
         raise UserError(f"--eval-size must be at least 1, not {args.eval_size}")
 
-    read = Path(source or args.run)
-    inputs = [read, *(args.run / name for name in runs.FILES)]
-    inputs += [p for p in read.glob("*") if re.match("train|val|dev|test|docs", p.name.lower())]
-    taken = set(map(Path.resolve, inputs))
-    for path in filter(None, outputs):
-        if path.resolve() in taken or (path.exists() and not path.is_file()):
+    # Before the work is done: an output may replace only an earlier one of its kind.
+    taken = set()
+    for flag, beginning in OUTPUTS.items():
+        if not getattr(args, flag, None):
+            continue
+        path = getattr(args, flag).expanduser()
+        setattr(args, flag, path)
+        refused = path.resolve() in taken
+        refused |= path.name in runs.FILES and path.with_name(runs.SETTINGS).exists()
+        if path.is_file():
+            with path.open("rb") as file:
+                refused |= not re.match(beginning + rb"|\Z", file.read(2**24))
+        elif path.exists():
+            refused = True
+        if refused:
             raise UserError(
-                f"{path} is an input, another output, or no plain file; choose another name"
+                f"{path} is an input, another output, or a file that --{flag} did not write; "
+                "choose another name"
             )
         taken.add(path.resolve())
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -31,7 +31,7 @@ type Explainers = dict[str, Explainer]
 class Ranking:
     """A score for each of an example's words, and what the model makes of the top k%."""
 
-    scores: ndarray  # (W,)
+    scores: ndarray  # (W,): -inf for a word that the model did not read
     selected: dict[int, ndarray]  # by k: (W,) bool
     cut: dict[int, ndarray]  # by k: (3, C), the probabilities on x, on r, and on the rest
     gap: list[float] | None = None  # of integrated gradients: see `completeness_gap`
@@ -133,6 +133,11 @@ def rank(
     source = batch if explainer.is_control else answer.seen
     scores = answer.scores if selects else explainer.rank(model, source)
 
+    gaps = torch.stack(explainer.gap(model, source, scores), 1).tolist() if explainer.gap else None
+    read = source.to_words(source.mask.float(), "sum") > 0  # (B, W)
+    if not selects:
+        scores = scores.where(read, -torch.inf)
+
     def classify(r: Tensor) -> list[Tensor]:
         """The logits on x, on r, and on the rest."""
         if selects:  # at this k it would read r and no more: without r, nothing
@@ -144,7 +149,7 @@ def rank(
     cut = {}
     last = None
     for k in sorted({*cuts, *model.settings.k}):
-        r = top_k_percent(scores, batch.words, k)
+        r = top_k_percent(scores, batch.words, k) * scores.isfinite()
         selected[k] = r.bool().cpu().numpy()
         if k in cuts:
             if last is None or not r.equal(last):  # in a short text, 1% and 5% are the same word
@@ -152,7 +157,6 @@ def rank(
             cut[k] = found
             last = r
 
-    gaps = torch.stack(explainer.gap(model, source, scores), 1).tolist() if explainer.gap else None
     rankings = []
     for i, values in enumerate(scores.cpu().numpy()):
         W = len(batch.rows[i].gold)  # after that comes padding

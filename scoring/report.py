@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 import metrics
 from files import printable
 from scoring.predictions import Prediction
@@ -34,6 +36,8 @@ def table_lines(test: dict, ks: Sequence[int]) -> Iterator[tuple[str, ...]]:
     for k in ks:
         yield f"comprehensiveness, k = {k}", "by_k", str(k), "comp"
         yield f"sufficiency, k = {k}", "by_k", str(k), "suff"
+    yield "rows with a human highlight, for these figures:", "highlighted_rows"
+    for k in ks:
         yield f"token F1, k = {k}", "by_k", str(k), "token_f1"
         yield f"IOU F1, k = {k}", "by_k", str(k), "iou_f1"
     yield "AUPRC", "auprc"
@@ -54,7 +58,9 @@ def table(title: str, name: str, test: dict, ks: Sequence[int]) -> str:
     def cell(figures: Any, *keys: str) -> str:
         for key in keys:
             figures = figures.get(key, {})
-        return "" if figures == {} else f"{figures:.3f}"
+        if figures == {}:
+            return ""
+        return f"{figures:,}" if isinstance(figures, int) else f"{figures:.3f}"
 
     rows = [[f"{title}, {test['rows']:,} test rows", name, "random", "when right", "when wrong"]]
     for heading, *keys in table_lines(test, ks):
@@ -72,14 +78,15 @@ def eraser_record(prediction: Prediction, number: int, labels: Sequence[str], k:
     if not docids:
         docids = [name] if len(row.lengths) == 1 else [f"{name}_premise", f"{name}_hypothesis"]
 
+    read = np.isfinite(ranking.scores)
+    last = ranking.scores[read].min() - 1  # for the words that the model did not read
+    scores = row.by_text(np.where(read, ranking.scores, last), last)
     rationales = []
-    for i, text in enumerate(row.example.texts):
-        scores = row.by_text(ranking.scores)[i].tolist()
-        truncated = len(text.split()) - len(scores)  # those words rank last
-        spans = metrics.spans(row.by_text(ranking.selected[k])[i])
+    for i, mask in enumerate(row.by_text(ranking.selected[k], False)):
+        spans = metrics.spans(mask)
         rationale = {
             "docid": docids[i],
-            "soft_rationale_predictions": scores + [float(ranking.scores.min()) - 1] * truncated,
+            "soft_rationale_predictions": scores[i].tolist(),
             "hard_rationale_predictions": [
                 {"start_token": span.start, "end_token": span.stop} for span in spans
             ],

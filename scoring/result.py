@@ -1,6 +1,6 @@
 """One prediction, in the user's own words. views.py shows it in a terminal or a browser."""
 
-import re
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ class Word(NamedTuple):
     segment: int  # which of the texts
     start: int  # texts[segment][start:end] is the word
     end: int
-    score: float | None  # None if the word was truncated away, or if the method ranks no words
+    score: float | None  # None if the model did not read the word, or if the method ranks no words
     selected: bool  # at the largest k
     selected_at: list[int]  # each k whose top k% hold it
     gold: bool  # whether people highlighted it
@@ -26,6 +26,7 @@ class Result:
         row = prediction.row
         example = row.example
         ranking = prediction.ranking if prediction.rankings else None
+        self.id = example.ids[0] if example.ids else None
         self.texts = example.texts
         self.choices = example.choices
         self.truncated = row.truncated
@@ -44,12 +45,12 @@ class Result:
             self.wrong = prediction.label == 0
 
         self.words: list[Word] = []
-        for segment, text in enumerate(example.texts):
+        for segment, matches in enumerate(example.words):
             first = sum(row.lengths[:segment])  # a ranking numbers words straight through the texts
-            for i, match in enumerate(re.finditer(r"\S+", text)):  # the words of str.split()
+            for i, match in enumerate(matches):
                 score = None
                 at = []
-                if ranking and i < row.lengths[segment]:
+                if ranking and i < row.lengths[segment] and ranking.scores[first + i] > -math.inf:
                     score = float(ranking.scores[first + i])
                     at = [k for k in ks if ranking.selected[k][first + i]]
                 gold = bool(example.highlight and example.highlight[segment][i])
@@ -61,6 +62,7 @@ class Result:
         if len(self.ks) > 1:
             keys.append("selected_at")
         record = {
+            "id": self.id,
             "label": self.label,
             "probabilities": self.probabilities,
             "texts": self.texts,

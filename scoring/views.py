@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from html import escape
 from itertools import groupby
+from typing import NamedTuple
 
 from files import printable
 from scoring.result import Result, Word
@@ -32,18 +33,22 @@ def named(result: Result, label: str) -> str:
     return label
 
 
-def by_text(words: list[Word]) -> list[list[tuple[Word, float]]]:
-    """Each text's words, with their scores from 0 to 1. Scores do not compare between examples."""
+def by_text(words: list[Word]) -> list[list[tuple[str, Word, float]]]:
+    """Each text's words, with any space before each, and its score from 0 to 1 in this example."""
     scores = [word.score for word in words if word.score is not None] or [0.0]
     low = min(scores)
     spread = max(scores) - low or 1
-    return [
-        [(word, 0 if word.score is None else (word.score - low) / spread) for word in text]
-        for _, text in groupby(words, lambda word: word.segment)
-    ]
+    texts: list[list[tuple[str, Word, float]]] = [[] for _ in range(words[-1].segment + 1)]
+    for word in words:
+        text = texts[word.segment]
+        gap = " " if text and text[-1][1].end < word.start else ""
+        text.append((gap, word, 0 if word.score is None else (word.score - low) / spread))
+    return texts
 
 
 def notes(result: Result) -> Iterator[tuple[str, str]]:
+    if result.id:
+        yield "id", result.id
     if result.choices:
         yield "choices" if len(result.choices) > 1 else "query", " | ".join(result.choices)
     if result.sentence is not None:
@@ -69,16 +74,17 @@ def as_text(result: Result, colour: bool = False, limit: int | None = None) -> s
     def line(chosen: list[bool], colour: bool = False) -> str:
         marks = iter(chosen)
         texts = []
-        for text in by_text(words):
-            runs = []
-            for inside, run in groupby(text, lambda _: next(marks)):
-                shown = " ".join(
-                    shade(word, heat) if colour else printable(word.text) for word, heat in run
-                )
-                runs.append(f"[{shown}]" if inside else shown)
-            texts.append(" ".join(runs))
-        parts = " | ".join(texts).split(" ")
-        return " ".join([*parts[:limit], "..."] if limit and len(parts) > limit else parts)
+        for text in by_text(words[:limit]):
+            parts = []
+            for inside, group in groupby(text, lambda _: next(marks)):
+                run = [
+                    (gap, shade(word, heat) if colour else printable(word.text))
+                    for gap, word, heat in group
+                ]
+                shown = "".join(gap + word for gap, word in run).lstrip()
+                parts.append(run[0][0] + (f"[{shown}]" if inside else shown))
+            texts.append("".join(parts))
+        return " | ".join(texts) + (" ..." if words[:limit] != words else "")
 
     lines = [(f"top {k}%", line([k in w.selected_at for w in words], colour)) for k in result.ks]
     if not result.ks:
@@ -118,7 +124,10 @@ def as_html(result: Result) -> str:
     if result.gold_label:
         verdict = "✗ wrong" if result.wrong else "✓ right"
         heading += f" <span>{verdict}; gold: {safe(named(result, result.gold_label))}</span>"
-    lines = [" ".join(word_html(*pair) for pair in text) for text in by_text(result.words)]
+    lines = [
+        "".join(gap + word_html(word, heat) for gap, word, heat in text)
+        for text in by_text(result.words)
+    ]
     lines += [f"<small>{name}</small> {safe(note)}" for name, note in notes(result)]
     classes = "refer wrong" if result.wrong else "refer"
     body = "</p><p>".join(lines)
@@ -132,14 +141,18 @@ def for_notebook(result: Result) -> str:
     )
 
 
-def page(title: str, results: Sequence[Result]) -> str:
+def page(title: str, shown: Sequence[Explanation | Unread]) -> str:
     """A page that loads nothing and runs nothing."""
+    results = [result for result in shown if isinstance(result, Result)]
     legend = ""
-    if ks := results[0].ks:
-        legend = f'Darker is a higher score. <span class="top">Boxed</span> words are the top {ks[-1]}%. '
+    if ks := results and results[0].ks:
+        legend = (
+            'Darker is a higher score. <span class="top">Boxed</span> '
+            f"words are the top {ks[-1]}%. "
+        )
     if any(word.gold for result in results for word in result.words):
         legend += '<span class="gold">Underlined</span> words are gold.'
-    articles = "\n".join(map(as_html, results))
+    articles = "\n".join(result.html() for result in shown)
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
@@ -156,3 +169,22 @@ class Explanation(Result):
     text = __repr__ = as_text
     html = as_html
     _repr_html_ = for_notebook
+
+
+class Unread(NamedTuple):
+    """Stands for a file's row that has nothing to explain, so that each row gets a record."""
+
+    id: str
+    error: str = "its text is empty"
+
+    def as_dict(self) -> dict:
+        return self._asdict()
+
+    def text(self, colour: bool = False) -> str:
+        return f"no label: {self.error}\n  id       {printable(self.id)}"
+
+    def html(self) -> str:
+        return (
+            '<article class="refer"><p><small>id</small> '
+            f"{safe(self.id)}: {self.error}</p></article>"
+        )

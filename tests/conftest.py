@@ -6,13 +6,15 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
+
+# The tests of tokenizers and of saved runs also run without it, under tokenizers 1.
+lazy import transformers
 
 import data
 import runs
 import train
-from formats import encode
+from formats import Rules, encode
 from pretrained import hub
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -129,7 +131,8 @@ def make_run(tiny):
 
 
 def write_keywords(path, rows=400, misleading=False):
-    """Texts of ten words, of which "happy" or "sad" alone decides the label: easy enough for the tiny encoder.
+    """Texts of ten words, of which "happy" or "sad" alone decides the label: easy enough for the
+    tiny encoder.
 
     The highlight is that word. If `misleading`, it is the first five words, which tell nothing.
     """
@@ -138,14 +141,14 @@ def write_keywords(path, rows=400, misleading=False):
         word, label = rng.choice([("happy", "good"), ("sad", "bad")])
         first, last = rng.choices(data.PEOPLE, k=5), rng.choices(data.LOOKS, k=4)
         last.insert(rng.randrange(5), word if misleading else f"*{word}*")
-        lines.append(
-            f"{' '.join([f'*{w}*' if misleading else w for w in first] + last)},{label},it says {word}"
-        )
+        first = [f"*{w}*" if misleading else w for w in first]
+        lines.append(f"{' '.join(first + last)},{label},it says {word}")
     path.write_text("\n".join(lines) + "\n")
     return str(path)
 
 
 def train_quickly(folder, encoder, dataset, *flags):
+    Path(folder).mkdir(exist_ok=True)  # so that the flags may have --resume
     quick = "--preset laptop --device cpu --dtype float32 --lr 1e-2 --epochs 4".split()
     train.main([*quick, "--encoder", encoder, "--dataset", dataset, "--out", str(folder), *flags])
     return str(folder)
@@ -154,6 +157,19 @@ def train_quickly(folder, encoder, dataset, *flags):
 @pytest.fixture(scope="session")
 def keywords(tmp_path_factory):
     return write_keywords(tmp_path_factory.mktemp("data") / "keywords.csv")
+
+
+@pytest.fixture(scope="session")
+def keyword_folder(tmp_path_factory, keywords):
+    """With splits of its own: how well gradient x input does on so small a network varies."""
+    folder = tmp_path_factory.mktemp("keywords")
+    header, *lines = Path(keywords).read_text().splitlines()
+    dataset = data.load_dataset(keywords, rules=Rules(old_labels=("bad", "good")))
+    for split in ("train", "val", "test"):
+        texts = {example.texts[0] for example in getattr(dataset, split)}
+        rows = [line for line in lines if line.replace("*", "").split(",")[0] in texts]
+        (folder / f"{split}.csv").write_text("\n".join([header, *rows]))
+    return str(folder)
 
 
 @pytest.fixture(scope="session")
@@ -220,7 +236,8 @@ def gradients(module):
     )
 
 
-EXAMPLES = [  # of unequal lengths, with words of several pieces, a row with no highlight and a single text
+# Of unequal lengths, with words of several pieces, a row with no highlight and a single text.
+EXAMPLES = [
     data.Example(
         ("the baker was happy today", "unhappily, he was sad."), 2, (b"\0\0\0\1\0", b"\1\0\0\1")
     ),

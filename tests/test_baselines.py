@@ -150,10 +150,10 @@ def test_the_controls_and_the_gap_on_a_trained_run(keyword_run, tmp_path):
 
 
 @pytest.mark.parametrize(("method", "given"), VARIANTS)
-def test_every_method_learns_the_planted_word(tiny, keywords, tmp_path, method, given):
+def test_every_method_learns_the_planted_word(tiny, keyword_folder, tmp_path, method, given):
     flags = [f"--{name}={value}" for name, value in given.items()]
     test = results(
-        train_quickly(tmp_path, tiny, keywords, "--method", method, "--epochs", "6", *flags)
+        train_quickly(tmp_path, tiny, keyword_folder, "--method", method, "--epochs", "6", *flags)
     )["test"]
     ours, random = (
         figures["by_k"]["50"]["comp"] - figures["by_k"]["50"]["suff"]
@@ -182,7 +182,10 @@ def test_every_method_trains_resumes_scores_and_explains(
         ]
         (dataset := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
         texts.append("cold")
-    flags = f"--method {method} --dataset {dataset} --encoder {tiny_t5 if method in ('pte', 'etp') else tiny} --k 20 50"
+    flags = (
+        f"--method {method} --dataset {dataset} --encoder "
+        f"{tiny_t5 if method in ('pte', 'etp') else tiny} --k 20 50"
+    )
     flags = [
         *flags.split(),
         *"--preset laptop --max-steps 2 --batch-size 4 --eval-size 4 --save-every 1 --out".split(),
@@ -279,7 +282,7 @@ def test_refer_paper_has_no_remedy(make_run):
         torch.autograd.grad(run.model.loss(collate(rows_of(run)))[term], head)[0]
         for term in ("comp", "task")
     )
-    assert not comp.allclose(task, atol=1e-3)  # for `refer` they are equal: test_refer.py
+    assert not comp.allclose(task, atol=1e-3)  # so the pass on the rest trains it too
 
 
 def test_the_divergences_are_the_papers(make_run):

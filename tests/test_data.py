@@ -14,7 +14,7 @@ import formats
 from conftest import esnli_file, real_file
 from data import Example
 from files import UserError
-from formats import tables
+from formats import highlights
 
 HEADER = [
     "pairID",
@@ -46,11 +46,13 @@ def read(tmp_path, content, name="x.csv"):
 
 
 def test_marks():
-    assert tables.parse_marks("w1 w2 w3,", ["*w1* w2 *w3,*"]) == b"\1\0\1"
+    assert highlights.parse_marks("w1 w2 w3,", ["*w1* w2 *w3,*"]) == b"\1\0\1"
     assert (
-        tables.parse_marks("a b c", ["*a* b c", " a  b *c*", "*too* few"]) == b"\1\0\1"
+        highlights.parse_marks("a b c", ["*a* b c", " a  b *c*", "*too* few"]) == b"\1\0\1"
     )  # the union
-    assert tables.parse_marks("*a* b", ["*a* *b*"]) == b"\0\1"  # the text's own stars mark nothing
+    assert (
+        highlights.parse_marks("*a* b", ["*a* *b*"]) == b"\0\1"
+    )  # the text's own stars mark nothing
 
 
 SAVED_AS = {
@@ -107,7 +109,7 @@ def test_incomplete_rows_are_counted_and_stop_nothing(tmp_path, capsys):
         (as_csv([HEADER, ROWS[0], ROWS[1][:3]]), "x.csv, line 3: 3 cells under a header of 6"),
         (as_csv([HEADER, [*ROWS[0], "extra"]]), "x.csv, line 2: 7 cells"),
         (as_csv([HEADER]) + '1,neutral,"a,b,a,b\n2,neutral,a,b,a,b\n', "x.csv, line 2: .*quote"),
-        (as_csv([HEADER, *ROWS]).encode("latin-1"), "x.csv: cannot be read .*UTF-8"),
+        (as_csv([HEADER, *ROWS]).encode("latin-1"), "x.csv: is not UTF-8 text"),
     ],
 )
 def test_bad_input_is_named(tmp_path, content, message):

@@ -39,6 +39,7 @@ def test_the_commands_parse(monkeypatch, tmp_path, command):
     ]  # its commands are run below
     lines = {line for page in pages for line in re.findall(pattern, page) if "--help" not in line}
     shutil.copytree(ROOT / "docs", tmp_path / "docs")
+    (tmp_path / "runs/esnli-small").mkdir(parents=True)  # to resume
     monkeypatch.chdir(tmp_path)
     for name in ("train.train", "runs.load", "runs.describe"):
         monkeypatch.setattr(name, lambda *_: (_ for _ in ()).throw(Reached))

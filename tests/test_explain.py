@@ -158,7 +158,6 @@ def test_mistakes_get_one_line(nli_run, tmp_path):
         ([nli_run, "a", "b", "--steps", 9], "--steps is for --explainer ig"),
         ([nli_run, "a", "b", "--explainer", "gold"], "needs *marked* words"),
         ([nli_run, "a", "b", "--say", nli_run], "--say needs one of --method pte"),
-        ([nli_run, "--file", file], "a.csv, line 3: a text is empty"),
         ([nli_run, "--file", file, "--html", file], "choose another name"),
         ([nli_run, "a", "b", "--html", Path(nli_run, "model.pt")], "choose another name"),
         ([nli_run, "--file", tmp_path / "b.csv"], "b.csv is no file"),

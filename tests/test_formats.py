@@ -15,7 +15,7 @@ import data
 import formats
 from conftest import real_file
 from files import UserError, unpacked
-from formats import NLI_LABELS, Example, tables
+from formats import NLI_LABELS, Example, highlights
 
 ROWS = [
     ['a *"great"* film, 5 * 3', "Good"],
@@ -108,7 +108,7 @@ def test_a_scripts_stray_quotes_swallow_no_rows(tmp_path):
     ],
 )
 def test_marks_and_stray_stars(marked, text, marks):
-    assert tables.strip_marks(marked) == (text, bytes(map(int, marks)))
+    assert highlights.strip_marks(marked) == (text, bytes(map(int, marks)))
 
 
 def labelled(tmp_path, labels):
@@ -126,8 +126,8 @@ def labelled(tmp_path, labels):
     ("labels", "counts"),
     [
         (["b", "A", "a.", "ａ", "-", "-1", ""], {"a": 3, "b": 1}),
-        (["1.0", "0", "1", "-1.0"] + ["0"] * 30, {"0": 31, "1": 2}),  # a rare -1 is no label
-        (["-1", "1", "1"], {"-1": 1, "1": 2}),  # on a scale it is one
+        (["1.0", "0", "1", "-1.0"] + ["0"] * 30, {"-1": 1, "0": 31, "1": 2}),
+        (["-1", "1", "1"], {"-1": 1, "1": 2}),
         (["-1", "0", "1"], {"-1": 1, "0": 1, "1": 1}),
         (["-", "+", "+"], {"+": 2, "-": 1}),
         (["Neutral", "contradiction", "entailment"], dict.fromkeys(NLI_LABELS, 1)),
@@ -151,11 +151,10 @@ def test_hugging_faces_numbers_are_for_nli_runs_alone(tmp_path, capsys):
         formats.read_file(path, ("x", "y", "z"))
 
 
-def test_one_file_is_split_by_seed_and_first_text(tmp_path):
+def test_one_file_is_split_by_first_text(tmp_path):
     rows = [[f"premise {i // 3}", f"hypothesis {i}", "xy"[i % 2]] for i in range(300)]
     path = str(write(tmp_path / "a.csv", as_csv([["premise", "hypothesis", "label"], *rows])))
-    first, again, other = (data.load_dataset(path, seed=seed) for seed in (0, 0, 1))
-    assert first == again and first.test != other.test
+    first = data.load_dataset(path)
     assert (len(first.train), len(first.val), len(first.test)) == (240, 30, 30)
     assert (
         sum(len({e.texts[0] for e in split}) for split in (first.train, first.val, first.test))
@@ -220,7 +219,7 @@ def test_a_training_files_columns_and_numbers_are_announced(tmp_path, capsys):
 
 
 def test_a_folder_keeps_its_splits(tmp_path):
-    write(tmp_path / "Train.tsv", SAVED_AS["script.tsv"])
+    write(tmp_path / "Train.tsv", "text\tlabel\na\tGood\nb\tbad\nc\tGood\n")
     write(tmp_path / "test.jsonl.gz", SAVED_AS["a.jsonl"])
     dataset = data.load_dataset(str(tmp_path))
     assert (
@@ -231,7 +230,7 @@ def test_a_folder_keeps_its_splits(tmp_path):
     with pytest.raises(UserError, match="dev.csv, line 3: label 'ugly'"):
         data.load_dataset(str(tmp_path))
     write(tmp_path / "val.csv", "")
-    with pytest.raises(UserError, match="both dev.csv and val.csv"):
+    with pytest.raises(UserError, match="val could be dev.csv or val.csv"):
         data.load_dataset(str(tmp_path))
 
 
@@ -252,7 +251,7 @@ def test_a_folder_keeps_its_splits(tmp_path):
             '{"text": "a", "label": 1}\n{"label": 1}',
             "a.jsonl, line 2: this row does not have",
         ),
-        ("a.jsonl", '{"text": ["a"], "label": 1}', "a.jsonl, line 1: .*text is not text"),
+        ("a.jsonl", '{"text": [1], "label": 1}', "a.jsonl, line 1: .*text is not text"),
         (
             "a.jsonl",
             '{"text": "a", "label": 1}\n{"text1": "a", "text2": "b", "label": 2}',

@@ -155,7 +155,7 @@ def test_safetensors_reader_matches_the_library(tmp_path):
 
 
 def test_gate_gradient_is_that_of_a_factor_on_attention_weights(tiny):
-    """transformers, given log(gate) as an additive mask, multiplies each key's weight by the gate."""
+    """Given log(gate) as an additive mask, transformers scales each key's weight by the gate."""
     torch.manual_seed(0)
     ids, probe = torch.randint(4, 50, (2, 9)), torch.randn(2, 32)
     gate = torch.ones(2, 9, requires_grad=True)

@@ -79,19 +79,16 @@ def test_faithfulness_reaches_the_extractor_through_the_estimator_alone(
 ):
     run = make_run(method=method, estimator=estimator)
     run.model.aimle.beta.fill_(0.5)  # the paper's starts at 0
-    run.model.train().loss(collate(rows_of(run, toy.train[:32])))[term].backward()
+    terms = run.model.train().loss(collate(rows_of(run, toy.train[:32])))
+    (terms[term] + terms["task"]).backward()  # with no estimator, comp alone has no gradient
     assert gradients(run.model.extractor).isfinite().all()
     assert gradients(run.model.extractor).any() == (estimator != "none")
 
 
 def test_the_task_model_is_not_trained_to_fail_on_the_rest(make_run):
     run = make_run(dropout=0.0)
-    batch = collate(rows_of(run))
-    (g_comp,), (g_task,) = (
-        torch.autograd.grad(run.model.train().loss(batch)[term], run.model.task.head.weight)
-        for term in ("comp", "task")
-    )
-    torch.testing.assert_close(g_comp, g_task)  # untrained, every hinge is open: only CE(x) is left
+    run.model.train().loss(collate(rows_of(run)))["comp"].backward()
+    assert gradients(run.model.extractor).any() and not gradients(run.model.task).any()
 
 
 def test_our_optimiser_is_plain_adamw(make_run, toy):

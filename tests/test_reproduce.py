@@ -148,12 +148,14 @@ WITH_WORKERS = """
 import os, pathlib, signal
 import record, reproduce, studies, train
 
-signal.signal(signal.SIGINT, signal.default_int_handler)  # a pytest started in the background passes on "ignore"
+# A pytest started in the background passes on "ignore".
+signal.signal(signal.SIGINT, signal.default_int_handler)
 record.RESULTS = pathlib.Path("results")
 reproduce.SIZES["laptop"]["esnli"] = {size}
 reproduce.STUDIES = {{"example": studies.STUDIES["example"]}}
 real = train.fit
-train.fit = lambda model, *rest: real(model, *rest) if {lives} else os.kill(os.getpid(), signal.SIGKILL)
+die = lambda: os.kill(os.getpid(), signal.SIGKILL)
+train.fit = lambda model, *rest: real(model, *rest) if {lives} else die()
 if __name__ == "__main__":
     reproduce.main(["--workers", "2"])
 """

@@ -1,4 +1,7 @@
-"""The folders in tests/runs stand for those that users have saved. Each was written by the release of its format."""
+"""The folders in tests/runs stand for those that users have saved.
+
+Each was written by the release of its format.
+"""
 
 import json
 import shutil
@@ -7,6 +10,7 @@ import pytest
 
 import data
 import runs
+import score
 import train
 from conftest import EXAMPLES, ROOT, log, refusal, results
 from explain import Explainer
@@ -57,3 +61,18 @@ def test_an_unfinished_run_resumes(name, tmp_path):
     train.main(["--out", str(folder), "--resume"])
     assert results(folder)["train"]["resumed_from_step"] == 2
     assert log(folder)[:2] == log(SAVED / name) and log(folder)[2]["loss"] < log(folder)[1]["loss"]
+
+
+def test_a_format_2_run_keeps_the_rows_and_words_of_its_own_file(tmp_path):
+    """Today's rules would read its stars, its -1, its Chinese and its selected_text otherwise."""
+    folder = shutil.copytree(SAVED / "format-2-own", tmp_path / "run")
+    saved = json.loads((folder / "settings.json").read_text())
+    saved["settings"]["dataset"] = str(SAVED / "format-2-own.csv")
+    (folder / "settings.json").write_text(json.dumps(saved))
+    train.main(["--out", str(folder), "--resume"])  # on other rows, it would be refused
+    test = results(folder)["test"]
+    assert results(folder)["train"]["resumed_from_step"] == 2 and test["rows"] == 4
+    assert test["random"]["comp"] == pytest.approx(0.000867, abs=1e-4)  # as release 0.3.3 had it
+    score.main([str(folder), "--dtype", "float32", "--out", str(tmp_path / "again.json")])
+    assert json.loads((tmp_path / "again.json").read_text()) == test
+    assert [word.text for word in Explainer(folder)("pilot 很好").words] == ["pilot", "很好"]

@@ -61,17 +61,18 @@ def torchrun(*argv, cwd):
     return done.stdout
 
 
-def test_two_processes_train_every_method_as_one_model(tiny, tiny_t5, keywords, tmp_path):
+def test_two_processes_train_every_method_as_one_model(tiny, tiny_t5, keyword_folder, tmp_path):
     """After each step, the workers assert that their weights and AIMLE's state are equal."""
     base = dict(preset="laptop", device="cpu", dtype="float32", encoder=tiny, lr=1e-2)
-    # 33 rows leave one rank with nothing in the last step; the small budget gives the two unequal numbers of parts.
+    # 33 rows leave one rank with nothing in the last step; the small budget gives the two unequal
+    # numbers of parts.
     short = base | dict(train_size=33, batch_size=16, batch_tokens=100, epochs=1, eval_size=7)
     jobs = {
         m: short | {"method": m, "encoder": tiny_t5 if METHODS[m].writes else tiny} for m in METHODS
     }
     jobs["plain"] |= {"dropout": 0.0, "lr": 1e-3}
     jobs["sgt+p"] = short | {"method": "sgt", "plausibility": 1.0}
-    jobs["learns"] = base | {"dataset": keywords, "epochs": 6, "plausibility": 0.0}
+    jobs["learns"] = base | {"dataset": keyword_folder, "epochs": 6, "plausibility": 0.0}
     (tmp_path / "worker.py").write_text(WORKER)
     out = torchrun("worker.py", json.dumps(jobs), cwd=tmp_path)
     assert out.count("trained in") == len(jobs)
@@ -214,7 +215,12 @@ def test_a_kill_at_any_write_leaves_a_run_that_resumes(tiny, tmp_path, monkeypat
 
 
 def test_a_full_disk_is_named_and_the_run_resumes(tiny, tmp_path):
-    flags = f"--preset laptop --encoder {tiny} --max-steps 4 --save-every 2 --eval-size 4 --resume --out".split()
+    flags = (
+        f"--preset laptop --encoder {tiny} --max-steps 4 --save-every "
+        "2 --eval-size 4 --resume --out"
+    ).split()
+    for name in ("whole", "full"):
+        (tmp_path / name).mkdir()
     train.main([*flags, str(tmp_path / "whole")])
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
@@ -252,6 +258,8 @@ def test_a_second_job_cannot_enter_a_folder(tiny, tmp_path, monkeypatch):
         f"--preset laptop --encoder {tiny} --max-steps 2 --eval-size 4 --resume --out".split(),
         [],
     )
+    for name in ("whole", "a"):
+        (tmp_path / name).mkdir()
     train.main([*flags, str(tmp_path / "whole")])
     validate = training.validate
     monkeypatch.setattr(
@@ -295,7 +303,8 @@ def test_a_schedulers_signal_to_every_process_saves(tiny, tmp_path):
     script = """
 import signal, train
 step = train.Trainer.step
-train.Trainer.step = lambda *given: signal.raise_signal(15) or signal.raise_signal(15) or step(*given)
+send = signal.raise_signal
+train.Trainer.step = lambda *given: send(15) or send(15) or step(*given)
 try:
     train.main()
 except SystemExit as stop:

@@ -26,8 +26,8 @@ def figures(tmp_path):
 def test_a_run_scores_as_it_did_in_training(figures, keyword_run, nli_run, keywords, capsys):
     assert figures(keyword_run) == results(keyword_run)["test"]  # the rows that it held out
     assert (
-        figures(keyword_run, "--dataset", keywords)["rows"] == 400
-        and "was trained on" in capsys.readouterr().err
+        figures(keyword_run, "--dataset", keywords)["rows"] == 80
+        and "left out 320 of 400" in capsys.readouterr().err
     )
     found = figures(nli_run, "--dataset", "toy", "--eval-size", 30)
     assert found == results(nli_run)["test"]
@@ -210,7 +210,8 @@ def test_the_audit_passes_an_honest_run_and_catches_a_cheat(figures, tiny, tmp_p
     )
     assert "training the judge" not in capsys.readouterr().err
 
-    # Its extractor is taught to pick five empty words, and its classifier is paid to fail whenever they are gone.
+    # Its extractor is taught to pick five empty words, and its classifier is paid to fail whenever
+    # they are gone.
     cheat = audited(
         "cheat", write_keywords(tmp_path / "cheat.csv", 1000, True), "--method", "unirex-dlm"
     )

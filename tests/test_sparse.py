@@ -84,7 +84,9 @@ def test_states_and_gradients_match_transformers(big_bird, length, tmp_path):
 
 
 def attend_densely(q, k, v, bias, pattern):
-    """Full attention, with each key's weight multiplied by the number of times that its block is seen."""
+    """Full attention, with each key's weight multiplied by the number of times that its block is
+    seen.
+    """
     heads, blocks = len(pattern), pattern.shape[1] + 2
     seen = torch.zeros(heads, blocks, blocks, dtype=q.dtype)
     seen[:, [0, -1]] = 1

@@ -43,7 +43,10 @@ def test_logits_match_transformers(pair):
 
 @torch.no_grad()
 def test_greedy_output_matches_transformers_on_real_rows(pair):
-    """Untuned, both answer in a word. So they are made to start a sentence, and then end at different lengths."""
+    """Untuned, both answer in a word.
+
+    So they are made to start a sentence, and then end at different lengths.
+    """
     ours, theirs, name = pair
     batch, start = real_batch(name, 48), load_tokenizer(name).ids("The man")
     forced = torch.tensor([[t5.START, *start]] * 48)

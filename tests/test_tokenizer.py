@@ -1,12 +1,13 @@
+import json
 import random
 import shutil
+import zlib
 
 import pytest
 import sentencepiece
-import transformers
 
 import data
-from conftest import DISTILROBERTA, MINILM, esnli_file, real_file
+from conftest import DISTILROBERTA, MINILM, ROOT, T5_SMALL, esnli_file, real_file
 from files import UserError
 from formats import NLI_LABELS, Tokenizer, encode, read_file
 from pretrained import load_tokenizer
@@ -54,6 +55,7 @@ def big_bird(tmp_path_factory):
 
 @pytest.mark.parametrize("name", [MINILM, DISTILROBERTA])
 def test_ids_and_types_match_transformers(name):
+    transformers = pytest.importorskip("transformers", reason="it needs tokenizers 0.23")
     ours, theirs = load_tokenizer(name), transformers.AutoTokenizer.from_pretrained(name)
     texts = [*sentences(), "word " * 200 + "end"]  # MiniLM's file asks for truncation at 128
     for pair in [*zip(texts, reversed(texts), strict=True), *zip(texts)]:
@@ -61,6 +63,19 @@ def test_ids_and_types_match_transformers(name):
         tokens = encode(data.Example(pair, 0), ours, 512).tokens
         ids, types = tokens["id"].tolist(), tokens["type"].tolist()
         assert (ids, types) == (expected["input_ids"], expected["token_type_ids"])
+
+
+@pytest.mark.parametrize(
+    ("name", "checksum"),
+    [(MINILM, 2169311258), (DISTILROBERTA, 1340860371), (T5_SMALL, 979648472), ("", 3382779635)],
+)
+def test_a_saved_tokenizer_gives_the_ids_that_it_gave(name, checksum):
+    """The checksums are from release 0.3.3, on tokenizers 0.23."""
+    saved = (ROOT / "tests/runs/format-1/tokenizer.json").read_text()
+    tokenizer = Tokenizer(load_tokenizer(name).source if name else saved)
+    ids = [tokenizer.pair, *map(tokenizer.ids, sentences(MARKERS))]
+    assert zlib.crc32(json.dumps(ids).encode()) == checksum
+    assert json.loads(tokenizer.source)["version"] == "1.0"  # which both versions read
 
 
 def test_big_bird_matches_sentencepiece(big_bird, tmp_path):

@@ -21,13 +21,17 @@ from conftest import ROOT, assert_same_run, interrupt, log, real_file, refusal, 
 from scoring import pick_explainers, predict, score
 
 RATIONALE_KEYS = {"comp", "suff", "token_f1", "token_f1_micro", "iou_f1", "auprc", "by_k", "paper"}
+RATIONALE_KEYS |= {"highlighted_rows"}
 
 
 @pytest.fixture
 def flags(tiny, tmp_path, monkeypatch):
     """A run of 3 epochs of 5 steps, in a scratch working directory."""
     monkeypatch.chdir(tmp_path)
-    rest = "--preset laptop --device cpu --train-size 36 --batch-size 8 --eval-size 20 --epochs 3 --lr 1e-3"
+    rest = (
+        "--preset laptop --device cpu --train-size 36 --batch-size "
+        "8 --eval-size 20 --epochs 3 --lr 1e-3"
+    )
     return ["--encoder", tiny, *rest.split()]
 
 
@@ -38,7 +42,7 @@ def test_a_run_from_flags_to_table(flags, capsys, dtype, toy):
     assert out.startswith("preset laptop") and out.splitlines()[0].endswith(f"on cpu in {dtype}")
     assert "36 rows, a seeded sample of 1,280" in out and "truncated to 16 tokens" in err
     assert "toy (synthetic), 20 test rows" in out and out.count("top 50%") == 3
-    files = "settings.json tokenizer.json model.pt log.jsonl examples.html metrics.json"
+    files = "settings.json tokenizer.json model.pt seen.npz log.jsonl examples.html metrics.json"
     assert set(os.listdir("runs/toy")) == set(files.split())
     speed, test = results("runs/toy")["train"], results("runs/toy")["test"]
     assert set(speed) == {"seconds", "examples_per_second", "resumed_from_step"}
@@ -59,13 +63,12 @@ def test_a_run_from_flags_to_table(flags, capsys, dtype, toy):
     assert score(run.model, scoring.test(run.model, rows, pick_explainers(run.model))) == test
 
 
-def test_with_no_highlights_the_estimator_finds_the_planted_words(tmp_path, keywords):
-    """On real weights."""
-    quick = (
-        f"--preset laptop --dataset {keywords} --plausibility 0 --epochs 3 --batch-size 16".split()
-    )
+def test_with_no_highlights_the_estimator_finds_the_planted_words(tiny, tmp_path, keywords):
+    quick = "--preset laptop --dtype float32 --plausibility 0 --epochs 6 --lr 1e-2".split()
+    quick += ["--encoder", tiny, "--dataset", keywords]
     train.main([*quick, "--out", str(tmp_path / "on")])
-    # Without an estimator the extractor's gradient is 0 (test_refer.py), so more steps would change nothing.
+    # Without an estimator the extractor's gradient is 0 (test_refer.py), so more steps would change
+    # nothing.
     train.main([*quick, "--out", str(tmp_path / "off"), "--estimator", "none", "--max-steps", "3"])
     on, off = (results(tmp_path / name)["test"] for name in ("on", "off"))
     assert on["auprc"] > 0.9 and off["auprc"] < off["random"]["auprc"] + 0.15
@@ -81,7 +84,7 @@ def test_the_seed_decides_the_figures(flags):
 @pytest.mark.parametrize(("steps", "checkpoint"), [(0, 0), (2, 0), (4, 3), (5, 5), (13, 12)])
 def test_resuming_is_exact(flags, monkeypatch, steps, checkpoint):
     monkeypatch.setitem(settings.PRESETS, "laptop", {"dropout": 0.1, "patience": 9})
-    train.main([*flags, "--resume", "--out", "whole"])
+    train.main([*flags, "--out", "whole"])
     interrupt([*flags, "--save-every", "3"], monkeypatch, steps)
     train.main(["--resume"])  # the folder and its settings are found again
     assert results("runs/toy")["train"]["resumed_from_step"] == checkpoint

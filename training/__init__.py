@@ -1,4 +1,4 @@
-"""What the loop in train.py calls: its rows, schedule, optimiser, validation, log and checkpoints."""
+"""What the loop in train.py calls: its rows, schedule, optimiser, validation and journal."""
 
 from training.journal import Journal, read_out, stop_requests
 from training.optimizer import make_optimizer

@@ -163,7 +163,7 @@ def read_out(parts: list[dict[str, Tensor]], model: Method) -> dict[str, float]:
     for part in parts:
         losses.update({name: loss.detach() for name, loss in part.items()})
     state = {name.split(".")[-1]: x for name, x in model.named_buffers() if x.ndim == 0}
-    tensors = {**losses, **state}
+    tensors: dict = {**losses, **state}
     # Read together, they are the step's one wait for a GPU.
     numbers = torch.stack([*tensors.values()]).tolist() if tensors else []
     record = dict(zip(tensors, numbers, strict=True))

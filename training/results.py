@@ -15,6 +15,7 @@ from hardware import autocast, ranks
 from method import Method
 
 PAGE_ROWS = 50
+ENOUGH_HIGHLIGHTS = 20  # validation rows. On fewer, AUPRC is mostly noise
 
 
 @torch.no_grad()
@@ -39,7 +40,9 @@ def validate(model: Method, rows: list[Row]) -> dict:
     total = figures["accuracy"] + 1 / figures.get("perplexity", math.inf)
     if settings.faithfulness:
         total += np.mean([(at["comp"] - at["suff"]) / 2 for at in figures["by_k"].values()]).item()
-    if settings.plausibility:  # otherwise highlights must not even choose the weights
+    # With no plausibility loss, highlights must not even choose the weights. Nor may a handful.
+    enough = figures.get("highlighted_rows", 0) >= ENOUGH_HIGHLIGHTS or settings.old_labels
+    if settings.plausibility and enough:
         total += figures.get("auprc", 0.0)
     return {"score": total} | figures
 

@@ -11,17 +11,25 @@ import data
 import runs
 from files import UserError, notice, printable
 from formats import Dataset, Example, Row
+from formats.splits import count_overlap
 from method import Method
 from settings import Settings
 
 
 def load(settings: Settings, folder: Path) -> tuple[Dataset, runs.Run]:
     """This comes before the folder is made, so that a failed download leaves none in the way."""
-    dataset = data.load_dataset(settings.dataset, settings.data_dir, settings.seed)
+    rules = runs.rules(settings, vars(settings))
+    if 0 < len(rules.text_column) < len(rules.highlight_column):
+        raise UserError("--highlight-column names more columns than --text-column")
+    if rules.required and settings.dataset in data.DATASETS:
+        raise UserError(f"{settings.dataset} has its own columns; leave out the --*-column flags")
+    dataset = data.load_dataset(settings.dataset, settings.data_dir, rules)
     if not (dataset.train and dataset.val and dataset.test):
         raise UserError(
             f"{dataset.title} lacks train, val or test rows; to test a run on it, use score.py"
         )
+    if settings.dataset in data.DATASETS:
+        count_overlap(dataset.test, {example.key for example in dataset.train}, dataset.title)
     if (folder / runs.CHECKPOINT).exists():
         return dataset, runs.rebuild(folder, settings)
     return dataset, runs.new(settings, dataset.labels, *dataset.train[0].shape)
