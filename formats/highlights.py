@@ -10,6 +10,8 @@ from formats.words import UNSPACED, find_words
 
 type Spans = list[tuple[int, int]]  # of characters, from the first to one past the last
 
+FLAGS = (0, 1, "0", "1")
+
 # *word* or *a few words*. A star that touches a letter on its outside, or a space on its inside,
 # is text. In a script without spaces it has to touch one.
 STARS = r"(?<!\*)(?<!{0})\*(?!\))([^\s*]\S{{0,200}}?|[^\s*][^*]*[^\s*])\*(?!{0}|\*)"
@@ -99,7 +101,7 @@ def spans_of(value: Any, text: str, splits: list[list[str]], nested: bool = Fals
             return [(start, end)]
         case {"start_offset": int(start), "end_offset": int(end)}:
             return [(start, end)]
-        case [*flags] if len(flags) in map(len, splits) and all(flag in (0, 1) for flag in flags):
+        case [*flags] if len(flags) in map(len, splits) and all(flag in FLAGS for flag in flags):
             tokens = next(tokens for tokens in splits if len(tokens) == len(flags))
             return flagged(text, tokens, flags)
         # Not on its own, where two numbers might as well be the places of two words.
@@ -116,6 +118,6 @@ def flagged(text: str, tokens: list[str], flags: list[int]) -> Spans:
     for token, flag in zip(tokens, flags, strict=True):
         start = text.index(token, end)
         end = start + len(token)
-        if flag:
+        if int(flag):
             spans.append((start, end))
     return spans

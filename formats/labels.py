@@ -12,11 +12,13 @@ from formats.columns import USUAL, Rules, choose, column
 from formats.examples import NLI_LABELS, NO_LABEL, NON_ENTAILMENT, Example
 from formats.tables import Line, Table, from_records, read_lines
 
+MISSING = ("na", "n/a", "#n/a", "nan", "null")  # as R, spreadsheets and databases write no number
+
 
 @lru_cache
 def key(label: str) -> str:
     """The same for each way to write one label."""
-    return re.sub(r"^\+(?=\d)", "", label.casefold())
+    return re.sub(r"^\+(?=\d)", "", label.casefold().replace("\N{MINUS SIGN}", "-"))
 
 
 def label_set(path: Path, table: Table) -> tuple[str, ...]:
@@ -27,14 +29,17 @@ def label_set(path: Path, table: Table) -> tuple[str, ...]:
     spellings = {key(label): label for label, _ in reversed(counts.most_common())}
 
     # SNLI writes "-" or -1 where its annotators did not agree. On a scale, those are classes.
-    others = spellings.keys() - {"-", "-1"}
+    others = spellings.keys() - {"-", "-1", *MISSING}
+    is_number = [bool(re.fullmatch(r"-?[\d.,]+", label)) for label in others]
     numbered_nli = others == {"0", "1", "2"} and "premise" in table.columns.texts
     if numbered_nli or others == set(NLI_LABELS):
         return NLI_LABELS
     if "+" not in others:
         spellings.pop("-", None)
-    if not any(re.fullmatch(r"-?[\d.,]+", label) for label in others):
+    if not any(is_number):
         spellings.pop("-1", None)
+    if all(is_number):  # among words, NA may be a class
+        spellings = {name: spellings[name] for name in spellings.keys() - MISSING}
 
     for label in counts:
         parts = re.split(r"\s*[,;|]\s*", key(label))
@@ -50,7 +55,7 @@ def label_set(path: Path, table: Table) -> tuple[str, ...]:
 
 def label_numbers(labels: Sequence[str]) -> dict[str, int]:
     """From the key of each way to write one of a run's labels to its number."""
-    numbers = dict.fromkeys(["", "-", "-1"], NO_LABEL)
+    numbers = dict.fromkeys(["", "-", "-1", *MISSING], NO_LABEL)
     if tuple(labels) == NLI_LABELS:
         numbers |= {"0": 0, "1": 1, "2": 2}
         numbers |= dict.fromkeys([NON_ENTAILMENT, "non_entailment", "not_entailment"], 3)

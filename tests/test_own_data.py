@@ -122,6 +122,7 @@ TEXT = "the soup was not nice, not at all"
         ("spans", [[0, 1], [4, 8]], ["the", "soup"]),
         ("spans", [], []),
         ("rationale", [0, 1, 0, 0, 1, 0, 0, 0], ["soup", "nice,"]),
+        ("rationale", list("01000000"), ["soup"]),
         ("rationale", "0 1 0 0 0 0 0 0", ["soup"]),
         ("rationale", "[0 1 0 0 0 0 0 0]", ["soup"]),
         ("rationales", [[1, 0, 0, 0, 0, 0, 0, 0], [0, 0, 0, 0, 0, 0, 0, 1]], ["the", "all"]),
@@ -493,3 +494,21 @@ def test_a_fork_may_have_any_buffer(make_run):
     run.model.register_buffer("weights", torch.arange(3.0))
     assert "weights" not in train.Trainer(run.model.train()).step(rows_of(run), 1e-3)
     assert run.model.weights.tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("written", "classes", "kept"),
+    [
+        (("0", "1", "NA"), ("0", "1"), 40),
+        (("EU", "NA", "SA"), ("EU", "NA", "SA"), 60),
+        (("-1", "1", "-1", "\N{MINUS SIGN}1"), ("-1", "1"), 60),
+    ],
+)
+def test_a_missing_number_is_no_class_and_a_minus_is_a_minus(tmp_path, written, classes, kept):
+    dataset = data.load_dataset(table(tmp_path / "a.csv", reviews(labels=written)))
+    assert dataset.labels == classes and len(everything(dataset)) == kept
+
+
+def test_a_lone_column_with_trailing_separators_keeps_a_row_like_its_header(tmp_path):
+    path = write(tmp_path / "a.csv", "text,\nfine,\ntext,\n")
+    assert [e.texts for e in read_file(path, ["x"], labelled=False)] == [("fine",), ("text",)]
