@@ -1,7 +1,7 @@
 """Top-k%, and a gradient through it: AIMLE, adaptive implicit maximum likelihood estimation.
 
-    select = AIMLE()
-    r = select(scores, candidates, 50)   # exactly 0 or 1, yet loss.backward() reaches `scores`
+    aimle = AIMLE()
+    r = aimle(scores, candidates, 50)   # exactly 0 or 1, yet loss.backward() reaches `scores`
 
 Top-k is a step function, so its true gradient is zero almost everywhere. AIMLE asks instead: if
 the scores moved a finite step along the incoming gradient, which choices would flip?
@@ -13,6 +13,7 @@ Latent Variable Models", AAAI 2023.
 Shapes: B rows, W items a row.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -55,7 +56,7 @@ class TopK(torch.autograd.Function):
         ctx.save_for_backward(scores, noisy, candidates)
         ctx.percent = percent
         ctx.aimle = aimle
-        return top_k_percent(noisy, candidates, percent)
+        return aimle.select(noisy, candidates, percent)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> Any:
@@ -67,8 +68,8 @@ class TopK(torch.autograd.Function):
 
         step = aimle.step(scores, candidates, g)  # the paper's lambda
         step_back = step if aimle.central else 0  # 0 gives the one-sided form
-        better = top_k_percent(noisy - step * g, candidates, ctx.percent)
-        worse = top_k_percent(noisy + step_back * g, candidates, ctx.percent)
+        better = aimle.select(noisy - step * g, candidates, ctx.percent)
+        worse = aimle.select(noisy + step_back * g, candidates, ctx.percent)
         change = worse - better  # -1 where an item should enter the top k%, +1 where it should go
         aimle.adapt(change, candidates, g)
         gradient = torch.where(step > 0, change / (step + step_back), 0)
@@ -93,8 +94,10 @@ class AIMLE(nn.Module):
         beta_step: float = 0.02,  # how far a backward pass moves beta
         central: bool = True,  # step both ways (less biased), or one way as in the REFER paper
         centre: bool = True,  # leave each row's mean score out of the step's size
+        select: Callable = top_k_percent,  # or any other rule from scores to a choice
     ) -> None:
         super().__init__()
+        self.select = select
         self.noise = noise
         self.target = target
         self.row = row
@@ -106,10 +109,10 @@ class AIMLE(nn.Module):
         self.flips = nn.Buffer(torch.tensor(1.0))
 
     def forward(self, scores: Tensor, candidates: Tensor, percent: Percent) -> Tensor:
-        """As `top_k_percent`; in training mode also noisy and differentiable."""
+        """As `select`; in training mode also noisy and differentiable."""
         if self.training:
             return TopK.apply(scores.float(), candidates, percent, self)
-        return top_k_percent(scores, candidates, percent)
+        return self.select(scores, candidates, percent)
 
     def step(self, scores: Tensor, candidates: Tensor, g: Tensor) -> Tensor:
         """lambda, such that |lambda * g| = beta * |scores|, whatever the scale of the loss."""

@@ -1,7 +1,7 @@
 """Explain texts with a trained run: the label, and the words behind it.
 
 python explain.py runs/esnli-small "A dog runs on the beach." "An animal is outside."
-python explain.py runs/esnli-small --file pairs.csv --html pairs.html
+python explain.py runs/esnli-small --file pairs.csv --html pairs.html --csv explained.csv
 python explain.py runs/esnli-small --say runs/esnli-small-pte "A dog runs." "A cat sleeps."
 
 From Python: Explainer("runs/esnli-small")("A dog runs on the beach.", "An animal is outside.")
@@ -22,13 +22,14 @@ lazy from tqdm import tqdm
 
 from files import UserError, command, write_text
 from scoring import flags
-from settings import FP32, IG_STEPS
+from settings import AUTO, FP32, IG_STEPS, Size, in_order
 lazy import data
 lazy import runs
+lazy import scoring
 lazy from formats import Example
-lazy from formats.labels import from_dicts
+lazy from formats.labels import from_dicts, key
 lazy from formats.tables import from_texts
-lazy from scoring import Explanation, Unread, page, pick_explainers, predict
+lazy from scoring import Explanation, Unread
 
 CHUNK = 2048  # examples that are sorted by length together
 
@@ -43,19 +44,25 @@ class Explainer:
     def __init__(
         self,
         run: str | Path,
-        k: int | Sequence[int] | None = None,
+        k: Size | Sequence[Size] | None = None,
         explainer: str | None = None,
         steps: int = IG_STEPS,
         say: str | Path | None = None,
         device: str = "auto",
         dtype: str = FP32,
+        label: str | int | None = None,
     ) -> None:
-        ks: Any = k if isinstance(k, Iterable) else [] if k is None else [k]
-        if not all(isinstance(each, Integral) for each in ks):
-            raise UserError(f"k must be a whole number of percent, or several, not {k!r}")
-        self.run = runs.load(run, device, dtype, list(map(int, ks)))
+        sizes: Any = k
+        if isinstance(k, str) or not isinstance(k, Iterable):
+            sizes = [] if k is None else [k]
+        sizes = [int(size) if isinstance(size, Integral) else size for size in sizes]
+        if not all(isinstance(size, int) or size == AUTO for size in sizes):
+            raise UserError(f"k must be auto or a whole number of percent, or several, not {k!r}")
+        self.run = runs.load(run, device, dtype, sizes)
+        self.sizes = in_order(sizes) or scoring.usual_sizes(self.run.model)
+        self.label = label
         self.rules = self.run.rules()
-        self.explainers = pick_explainers(self.run.model, explainer, steps)
+        self.explainers = scoring.pick_explainers(self.run.model, explainer, steps)
         self.speaker: Any = runs.load(say, device, dtype) if say else None
         if self.speaker and not self.speaker.model.can_say_why:
             method = self.speaker.model.settings.method
@@ -63,11 +70,11 @@ class Explainer:
         if self.speaker:
             self.speaker.require_labels(self.run.labels, say)
 
-    def __call__(self, *texts: str) -> Explanation:
-        """One text, a pair, or a question and then its choices."""
-        return self.many([texts])[0]
+    def __call__(self, *texts: str, label: str | int | None = None) -> Explanation:
+        """One text, a pair, or a question and then its choices. `label` is the class to explain."""
+        return self.many([texts], label)[0]
 
-    def many(self, inputs: Any) -> list[Explanation]:
+    def many(self, inputs: Any, label: str | int | None = None) -> list[Explanation]:
         """Texts, or pairs of them, in batches. The results are in the same order.
 
         A DataFrame, a dict of columns or a list of dicts is read by its columns, as a file is.
@@ -91,7 +98,7 @@ class Explainer:
         for i, example in enumerate(examples):
             if example.is_empty:
                 raise UserError(f"the input, item {i}: is not a text with a word in it")
-        return list(self.stream(examples))
+        return list(self.stream(examples, label=label))
 
     def example(self, item: Any) -> Example:
         """From a text or several. Whatever is not a text, such as None, counts as an empty one."""
@@ -101,7 +108,22 @@ class Explainer:
             return from_texts(texts[:1], self.rules, choices=tuple(texts[1:]))
         return from_texts(texts, self.rules)
 
-    def stream(self, examples: list[Example], source: str = "the input") -> Iterator[Explanation]:
+    def number(self, label: str | int | None) -> int | None:
+        """Of the class that was asked for, here or when the run was loaded."""
+        label = self.label if label is None else label
+        if label is None:
+            return None
+        names = list(map(key, self.run.labels))
+        if key(str(label)) not in names:
+            raise UserError(f"label {label!r} is none of {', '.join(self.run.labels)[:200]}")
+        if not self.explainers:
+            raise UserError("this run ranks no words, so --label needs an --explainer")
+        return names.index(key(str(label)))
+
+    def stream(
+        self, examples: list[Example], source: str = "the input", label: str | int | None = None
+    ) -> Iterator[Explanation]:
+        number = self.number(label)
         for name, explainer in self.explainers.items():
             if explainer.needs_highlights and not all(example.highlight for example in examples):
                 raise UserError(
@@ -113,10 +135,16 @@ class Explainer:
             None, "explaining", len(rows), unit="row", disable=len(rows) < 2, delay=0.5
         ) as bar:
             for chunk in batched(rows, CHUNK):
-                predictions = predict(model, chunk, self.explainers, done=bar.update)
-                results = [Explanation(p, self.run.labels, model.settings.k) for p in predictions]
+                checked = self.sizes[-1:]
+                predictions = scoring.predict(
+                    model, chunk, self.explainers, checked, bar.update, number
+                )
+                results = [Explanation(p, self.run.labels, self.sizes, number) for p in predictions]
                 if self.speaker:
-                    told = [replace(p.row.example, label=p.label) for p in predictions]
+                    told = [
+                        replace(p.row.example, label=self.run.labels.index(result.explained))
+                        for p, result in zip(predictions, results, strict=True)
+                    ]
                     asked = self.speaker.encode(told, f"{source}, for --say")
                     sentences = self.speaker.model.say(asked)
                     for result, sentence in zip(results, sentences, strict=True):
@@ -143,7 +171,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("texts", nargs="*", help="one text, a pair, or a question and then its choices")
     add("--file", help="explain a file's rows, or the test rows of a data set or folder")
     add("--json", action="store_true", help="print one JSON record a line")
-    add("--html", type=Path, help="also write a page")
+    add("--csv", type=Path, help="also write a table: id, text, prediction, probability, rationale")
+    add("--label", help="explain this class, whichever is predicted")
     add("--say", type=Path, metavar="PTE_RUN", help="add a sentence for the label, by this run")
     args = flags.parse(parser, argv)
 
@@ -152,20 +181,29 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise UserError("give either the texts to explain, each in quotes, or --file")
         flags.check(args)
         explainer = Explainer(
-            args.run, args.k, args.explainer, args.steps, args.say, args.device, args.dtype
+            args.run,
+            args.k,
+            args.explainer,
+            args.steps,
+            args.say,
+            args.device,
+            args.dtype,
+            args.label,
         )
         results = explain_file(explainer, args) if args.file else [explainer(*args.texts)]
 
         colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-        kept = []  # only for a page, since a file may be large
+        kept = []  # only for a page or a table, since a file may be large
         for i, result in enumerate(results):
             if i and not args.json:
                 print()
             print(json.dumps(result.as_dict()) if args.json else result.text(colour))
-            if args.html:
+            if args.html or args.csv:
                 kept.append(result)
         if args.html:
-            write_text(args.html, page(Path(args.file or args.run).name, kept))
+            write_text(args.html, scoring.page(Path(args.file or args.run).name, kept))
+        if args.csv:
+            write_text(args.csv, scoring.as_csv(kept, explainer.run.model.schema.shape.texts))
 
 
 if __name__ == "__main__":

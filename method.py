@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from aimle import top_k_percent
 from formats import Batch, Schema
 from settings import Settings
 
@@ -18,6 +19,11 @@ class Answer(NamedTuple):
     seen: Batch  # what the task model read
     scores: Any = None  # (B, W), where a ranking chose what it read
     sentences: Sequence[Any] = ()  # one a row, where the method writes them
+
+
+class Signed(NamedTuple):
+    scores: Tensor  # (B, W): what the words are ranked by
+    effects: Tensor  # (B, W): above 0 where a word speaks for the class, and below 0 against it
 
 
 class Method(nn.Module):
@@ -47,9 +53,13 @@ class Method(nn.Module):
         """The whole objective, under "loss", and any of its terms that should be logged."""
         raise NotImplementedError
 
-    def scores(self, batch: Batch) -> Tensor:
-        """How much each word matters, (B, W)."""
+    def scores(self, batch: Batch) -> Tensor | Signed:
+        """How much each word matters, (B, W). If `Signed`, to the class in `batch.labels`."""
         raise NotImplementedError
+
+    def select(self, scores: Tensor, words: Tensor, percent: float | Tensor) -> Tensor:
+        """The rationale, (B, W) of 0 and 1. Training, scoring and explaining all choose by this."""
+        return top_k_percent(scores, words, percent)
 
     def answer(self, batch: Batch) -> Answer:
         return Answer(self.task(batch), batch)

@@ -41,7 +41,12 @@ class PtE(Method):
         encoder="google-t5/t5-small", lr=3e-4, epochs=2, layer_decay=1.0, dropout=0.0
     )
     fixed = frozendict(
-        faithfulness=0.0, plausibility=0.0, estimator="none", highlights=1.0, compile=False
+        faithfulness=0.0,
+        effect=0.0,
+        plausibility=0.0,
+        estimator="none",
+        highlights=1.0,
+        compile=False,
     )
     stages = frozendict(reader=0.2, writer=1)  # each one's share of --epochs
     writes = True
@@ -70,7 +75,8 @@ class PtE(Method):
         if self.stage == "reader":
             explained = send([bool(text) for text in texts], self.settings.device)
             losses = self.ce(self.understand(batch, texts), batch)
-            return {"loss": mean(losses * explained, batch)}
+            task = mean(losses * explained, batch)
+            return {"loss": task, "task": task}
 
         memory = self.writer.read(batch)  # the encoded input, which label and text both come from
         task = mean(self.ce(self.writer.rate(batch, memory), batch), batch)

@@ -8,6 +8,9 @@ x \\ r, "the rest", is the input without the rationale's words. The task model's
 the rest reaches the extractor in two hops: through the gate on each word (model.py) to r, and
 then through top-k (aimle.py) to s. docs/method.md follows one example, with real numbers.
 
+We add a fourth loss, `effect_loss`, by which the extractor also learns to predict what deleting
+words does to each class. So a score is for a class: a word speaks for it, or against it.
+
 Ghasemi Madani and Minervini, "REFER: An End-to-end Rationale Extraction Framework for Explanation
 Regularization", 2023. Equation numbers are those of the first author's thesis.
 
@@ -29,11 +32,14 @@ from torch import Tensor, nn
 
 from aimle import ESTIMATORS
 from formats import Batch
-from method import Method, mean
+from method import Method, Signed, mean
 from model import Encoder
 
 SUFF_MARGIN = 0.1  # sufficiency, "r is enough": the loss on r should be this far below that on x
 COMP_MARGIN = 1.0  # comprehensiveness, "r is needed": the loss on the rest, this far above it
+EFFECT_KS = (5, 10, 20, 50)  # the sizes of the random cuts that a step tries, in percent
+EFFECT_SCALE = 4.0  # from a mean of scores to a probability. It sets how large the scores grow
+PULL = 0.4  # how far people's highlights move a score, for each unit of the plausibility weight
 
 
 class REFER(Method):
@@ -42,9 +48,12 @@ class REFER(Method):
 
     def build(self, encoder: Encoder) -> None:
         self.task = TaskModel(encoder, self.schema.outputs)
-        self.extractor = Extractor(copy.deepcopy(encoder))
+        by_class = self.settings.faithfulness and self.settings.effect
+        self.extractor = Extractor(copy.deepcopy(encoder), self.schema.outputs if by_class else 0)
         estimator = ESTIMATORS[self.settings.estimator]
-        self.aimle = estimator(self.settings.noise, self.settings.target, **self.aimle_options)
+        self.aimle = estimator(
+            self.settings.noise, self.settings.target, select=self.select, **self.aimle_options
+        )
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         """The objective, and its terms for the log.
@@ -59,14 +68,15 @@ class REFER(Method):
 
         on_whole = self.ce(self.task(batch), batch)  # (B,)
         task = mean(on_whole, batch)  # eq. 5.1
-        scores = self.extractor(batch)  # (B, W)
+        marks, effects = self.extractor.rate(batch)  # (B, W), (B, C, W)
+        scores = marks if effects is None else self.blend(marks, effects, batch.labels).scores
 
         # Both hinges measure from the loss on x. Here we depart from the paper, and hold that
         # still: otherwise sufficiency is also won by doing worse on x, which trains against the
         # labels.
         level = on_whole if self.as_printed else on_whole.detach()
 
-        suff = comp = plaus = torch.zeros_like(task)
+        suff = comp = effect = plaus = torch.zeros_like(task)
         for k in ks:
             r = self.aimle(scores, batch.words, k)  # (B, W): 1 on the top k% of the words, else 0
             # A word gets its gradient from the pass that keeps it, so from one of these two.
@@ -76,11 +86,32 @@ class REFER(Method):
             not_needed = F.relu(level - on_rest + COMP_MARGIN)  # eq. 5.4, 5.5
             suff = suff + mean(not_enough, batch) / len(ks)
             comp = comp + mean(not_needed, batch) / len(ks)
+        if effects is not None:
+            effect = self.settings.effect * self.effect_loss(effects, batch)
         if plausibility:
-            plaus = plausibility_loss(scores, batch, self.settings.balance)  # eq. 5.6
+            plaus = plausibility_loss(marks, batch, self.settings.balance)  # eq. 5.6
 
-        loss = task + faithfulness * (suff + comp) + plausibility * plaus
-        return {"loss": loss, "task": task, "suff": suff, "comp": comp, "plaus": plaus}
+        loss = task + faithfulness * (suff + comp + effect) + plausibility * plaus
+        return dict(loss=loss, task=task, suff=suff, comp=comp, effect=effect, plaus=plaus)
+
+    def effect_loss(self, effects: Tensor, batch: Batch) -> Tensor:
+        """For any cut, the effects of r less those of the rest should give p(r) - p(rest).
+
+        That difference is comprehensiveness less sufficiency, so the words with the highest
+        effects make the most faithful rationale. The idea is FastSHAP's (Jethani et al. 2022).
+        """
+        n = batch.words.sum(1, keepdim=True)  # (B, 1)
+        errors = []
+        self.task.eval()  # dropout would only blur what there is to learn
+        for k in EFFECT_KS:
+            r = self.select(torch.rand_like(effects[:, 0]), batch.words, k)  # (B, W)
+            with torch.no_grad():
+                actual = self.task(batch, r).softmax(1) - self.task(batch, 1 - r).softmax(1)
+            signs = 2 * r[:, None] - 1  # (B, 1, W): +1 on r, and -1 on the rest
+            predicted = EFFECT_SCALE * (signs * effects).sum(2) / n  # (B, C)
+            errors.append((predicted - actual).square().sum(1))
+        self.task.train(self.training)
+        return mean(torch.stack(errors).mean(0), batch)
 
     def task_on_rest(self, batch: Batch, keep: Tensor) -> Tensor:
         """The task model's logits, with a gradient for `keep` but none for its weights.
@@ -94,12 +125,22 @@ class REFER(Method):
         detached = {name: weight.detach() for name, weight in self.task.named_parameters()}
         return torch.func.functional_call(self.task, detached, (batch, keep))
 
-    def scores(self, batch: Batch) -> Tensor:
-        return self.extractor(batch)
+    def scores(self, batch: Batch) -> Tensor | Signed:
+        marks, effects = self.extractor.rate(batch)
+        return marks if effects is None else self.blend(marks, effects, batch.labels)
+
+    def blend(self, marks: Tensor, effects: Tensor, labels: Tensor) -> Signed:
+        """A word's score is its effect on the row's label, pulled toward what people would mark.
+
+        tanh levels off, so among the words that they would surely mark, the effect decides.
+        """
+        effect = effects.take_along_dim(labels[:, None, None], dim=1).squeeze(1)  # (B, W)
+        pull = PULL * self.settings.plausibility * torch.tanh(marks / 2)
+        return Signed(effect + pull, effect)
 
     def unguided(self) -> set[nn.Parameter]:
-        """With no highlights AIMLE is the extractor's only teacher: a noisy one, so go slowly."""
-        if self.settings.plausibility:
+        """Where AIMLE is the extractor's only teacher it is a noisy one, so go slowly."""
+        if self.settings.plausibility or self.extractor.effect_head:
             return set()
         return set(self.extractor.parameters()) - set(self.task.parameters())
 
@@ -123,15 +164,32 @@ def plausibility_loss(scores: Tensor, batch: Batch, balance: float) -> Tensor:
 
 
 class Extractor(nn.Module):
-    def __init__(self, encoder: Encoder) -> None:
+    def __init__(self, encoder: Encoder, outputs: int = 0) -> None:
+        """`outputs` is the task model's. With 0 this is the paper's extractor, of one head."""
         super().__init__()
         self.encoder = encoder
         self.head = Head(encoder.config.width, 1)
+        self.effect_head = None
+        if outputs:
+            self.effect_head = Head(encoder.config.width, outputs)
+            # They start by saying nothing. With no highlights, the first must stay so.
+            for weight in (*self.head.parameters(), *self.effect_head.parameters()):
+                nn.init.zeros_(weight)
 
     def forward(self, batch: Batch) -> Tensor:
-        """A score for each word, (B, W): the mean of its pieces'. People highlight whole words."""
+        return self.rate(batch)[0]
+
+    def rate(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        """For each word, the logit that people would mark it, and its effect on each class.
+
+        A word gets the mean of its pieces', since people highlight whole words.
+        """
         hidden = self.encoder(batch.ids, batch.types, batch.mask)  # (S, T, D)
-        return batch.to_words(self.head(hidden).squeeze(-1))
+        marks = batch.to_words(self.head(hidden).squeeze(-1))  # (B, W)
+        if self.effect_head is None:
+            return marks, None
+        effects = batch.to_classes(self.effect_head(hidden))  # (B, C, W)
+        return marks, effects - effects.mean(1, keepdim=True)  # what one class gains, others lose
 
 
 class TaskModel(nn.Module):

@@ -26,7 +26,7 @@ from formats.examples import LONGEST_TEXT
 from hardware import ranks
 from method import Method
 from model import Encoder, EncoderConfig
-from settings import COLUMNS, Settings, flag_name, resolve
+from settings import COLUMNS, Settings, Size, flag_name, resolve
 from t5 import T5, T5Config
 
 FORMAT = 3  # a change to what a folder holds needs a new number, and a migration in `describe`
@@ -230,6 +230,12 @@ def remember(folder: Path, dataset: Dataset) -> None:
         np.savez(file, train=np.array(train, np.int64), val=np.array(val, np.int64))
 
 
+def save_threshold(folder: Path, threshold: float) -> None:
+    saved = json.loads((folder / SETTINGS).read_bytes())
+    saved["settings"]["threshold"] = threshold
+    write_json(folder / SETTINGS, saved)
+
+
 def seen(folder: Path, *splits: str) -> set[int]:
     """The keys of its "train" rows, and of its "val" rows. Formats 1 and 2 did not keep them."""
     if describe(folder)[0].old_labels:
@@ -274,7 +280,7 @@ def describe(folder: Path) -> tuple[Settings, dict[str, Any]]:
             )
         settings = Settings(**saved["settings"])
         if saved["format"] < 3:
-            settings = replace(settings, old_labels=saved["labels"])
+            settings = replace(settings, old_labels=saved["labels"], effect=0.0)
         if saved["format"] == 1:  # it had four data sets, and pairs in all but one
             saved["shape"] = (1 if settings.dataset == "movies" else 2, 0)
     if settings.method not in METHODS:
@@ -299,7 +305,7 @@ def rebuild(folder: Path, settings: Settings) -> Run:
 
 
 def load(
-    folder: str | Path, device: str = "auto", dtype: str = "auto", k: Sequence[int] | None = None
+    folder: str | Path, device: str = "auto", dtype: str = "auto", k: Sequence[Size] | None = None
 ) -> Run:
     """A run with its best weights, ready to predict at its own k or these.
 
@@ -308,7 +314,7 @@ def load(
     folder = Path(folder).expanduser()
     here = resolve(device=device, dtype=dtype)
     saved = describe(folder)[0]
-    ks = tuple(k or saved.k)
+    ks = tuple(size for size in k or () if isinstance(size, int)) or saved.k
     run = rebuild(folder, replace(saved, device=here.device, dtype=here.dtype, compile=False, k=ks))
     if not finished(folder):
         notice(f"{folder} has not finished; train.py --out {folder} --resume goes on with it")

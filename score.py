@@ -16,7 +16,7 @@ from pathlib import Path
 
 from files import UserError, command, notice, write_json, write_text
 from scoring import flags
-from settings import COLUMNS
+from settings import COLUMNS, in_order
 lazy import data
 lazy import runs
 lazy import scoring
@@ -114,9 +114,14 @@ def main(argv: Sequence[str] | None = None) -> None:
             print("\n" + audit.table(figures["audit"]))
         if args.out:
             write_json(args.out, figures)
+        if args.html:
+            sizes = in_order(args.k or scoring.usual_sizes(run.model))
+            heading = f"{args.explainer or settings.method} on {title}"
+            write_text(args.html, scoring.study_page(heading, predictions, run.model, sizes))
         if args.eraser:
+            size = in_order(args.k or settings.k)[-1]
             lines = [
-                json.dumps(report.eraser_record(prediction, i, run.labels, max(settings.k))) + "\n"
+                json.dumps(report.eraser_record(prediction, i, run.labels, size)) + "\n"
                 for i, prediction in enumerate(predictions)
             ]
             write_text(args.eraser, "".join(lines))

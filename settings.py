@@ -2,6 +2,7 @@
 
 import argparse
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,10 @@ DTYPES = ("auto", BF16, FP32)
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 BIGBIRD = "google/bigbird-roberta-base"
 COLUMNS = ("text_column", "label_column", "highlight_column", "id_column")
+AUTO = "auto"  # as a k: each text gets as many words as it needs
 IG_STEPS = 50  # of integrated gradients
+
+type Size = int | str  # of a rationale: a percent of the words, or AUTO
 
 # For --help, which must not wait for torch. A fork's own are accepted without being named here.
 DATASET_NAMES = "a file, a folder, toy (synthetic), esnli-small, esnli, cose or movies"
@@ -55,6 +59,7 @@ class Settings:
 
     faithfulness: float = setting(0.8, "weight of sufficiency and comprehensiveness", 0, paper=0.5)
     plausibility: float = setting(2.0, "weight of the loss against human highlights", 0, paper=1.0)
+    effect: float = setting(4.0, "weight, within faithfulness, of predicting what cuts do", 0)
     k: tuple[int, ...] = setting(
         (50,), "the rationale's size, in percent of the words", 1, 100, type=int, nargs="+"
     )
@@ -86,6 +91,7 @@ class Settings:
     noise: float = setting(0.5)  # the scale of AIMLE's Gumbel noise
     target: float = setting(4.0)  # the words in every 20 that AIMLE's step should flip
     balance: float = setting(0.0, paper=1.0)  # see refer.plausibility_loss
+    threshold: float | None = setting(None)  # of --k auto: chosen once the run has trained
     old_labels: tuple[str, ...] = setting(())  # only in a run of format 1 or 2: see formats.Rules
 
     def __post_init__(self) -> None:
@@ -123,6 +129,11 @@ def resolve(**given: Any) -> Settings:
     preset = given.setdefault("preset", "paper" if device.type == "cuda" else "laptop")
     for_dataset = FOR_DATASET.get((given.get("dataset", Settings.dataset), preset), {})
     return Settings(**PRESETS[preset] | for_dataset | given)
+
+
+def in_order(sizes: Iterable[Size]) -> tuple[Size, ...]:
+    """Each once: the percents from the smallest up, and then AUTO."""
+    return tuple(sorted(set(sizes), key=lambda size: math.inf if size == AUTO else size))
 
 
 def flag_name(name: str) -> str:

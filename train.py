@@ -73,10 +73,12 @@ def fit_stage(
             if schedule.ends_epoch(step):
                 record["val"] = training.validate(model, val_rows)
                 journal.keep_if_best(record["val"])
+            elif schedule.samples_curve(step):
+                record["val"] = training.validate(model, val_rows)
             journal.log(record)
 
             stopping = ranks.any_of(stop.is_set())  # Ctrl-C waits for the end of the step
-            if stopping or "val" in record or step % settings.save_every == 0:
+            if stopping or schedule.ends_epoch(step) or step % settings.save_every == 0:
                 journal.save_checkpoint(trainer.optimizer)
             if stopping:
                 raise KeyboardInterrupt
@@ -110,6 +112,7 @@ def train(settings: Settings, folder: Path, resume: bool = False) -> None:
         print(f"writing to {folder}")
         run.model.settings = usable
         speed = fit(run.model, train_rows, val_rows, folder)
+        training.choose_threshold(run.model, val_rows, folder)  # for --k auto
         training.finish(run.model, test_rows, dataset.title, speed, folder)
 
 

@@ -1,6 +1,6 @@
 """Explainers that need no training: (model, batch) to a score for each word, (B, W).
 
-The letters in shapes are refer.py's.
+Each but the controls explains the class in `batch.labels`. The letters in shapes are refer.py's.
 """
 
 import zlib
@@ -25,31 +25,53 @@ from settings import IG_STEPS
 class Explainer(NamedTuple):
     rank: Callable[..., Tensor]
     needs_gradient: bool = False
+    needs_gate: bool = False
     needs_highlights: bool = False
+    signed: bool = True  # whether a score below 0 speaks against the class
     # A control asks the model nothing. It stands in for the selection of a method that makes one.
     is_control: bool = False
     gap: Callable | None = None  # how far the scores are from exact, if they are a sum over steps
 
 
+def of_class(values: Tensor, labels: Tensor) -> Tensor:
+    """(B, C) to (B,)."""
+    return values.gather(1, labels[:, None])[:, 0]
+
+
 @torch.enable_grad()
 def attribute(
-    task: TaskModel, batch: Batch, trained: bool = False, twice: bool = False
+    task: TaskModel,
+    batch: Batch,
+    labels: Tensor | None = None,
+    trained: bool = False,
+    twice: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """The logits, and each word's vectors times the predicted logit's gradient in them.
+    """The logits, and each word's vectors times a logit's gradient in them.
 
+    labels: whose logit, if not the predicted class's.
     trained: the logits go into a loss. twice: so do the scores, which takes a second derivative.
     """
     vectors = task.embed(batch.ids)[0].requires_grad_()  # (S, T, D)
     with sdpa_kernel(SDPBackend.MATH) if twice else nullcontext():  # fused kernels have none
         logits = task(replace(batch, ids=vectors))
-    predicted = logits.amax(1).sum()
-    (gradient,) = torch.autograd.grad(predicted, vectors, retain_graph=trained, create_graph=twice)
+    logit = logits.amax(1) if labels is None else of_class(logits, labels)
+    (gradient,) = torch.autograd.grad(
+        logit.sum(), vectors, retain_graph=trained, create_graph=twice
+    )
     scores = batch.to_words((vectors * gradient).sum(-1), "sum")
     return logits, scores if twice else scores.detach()
 
 
 def gradient_x_input(model: Method, batch: Batch) -> Tensor:
-    return attribute(model.task, batch)[1]
+    return attribute(model.task, batch, batch.labels)[1]
+
+
+@torch.enable_grad()
+def gate_gradient(model: Method, batch: Batch) -> Tensor:
+    """The slope of the class's log-probability in each word's gate (model.py)."""
+    keep = batch.words.float().requires_grad_()
+    log_p = of_class(model.task(batch, keep).log_softmax(1), batch.labels)
+    return torch.autograd.grad(log_p.sum(), keep)[0]
 
 
 def copies(batch: Batch, wanted: Tensor, tokens: int) -> Iterator[tuple[Batch, Tensor, Tensor]]:
@@ -71,8 +93,7 @@ def path_ends(model: Method, batch: Batch) -> tuple[Tensor, Tensor]:
 
 
 def integrated_gradients(model: Method, batch: Batch, steps: int = IG_STEPS) -> Tensor:
-    """Sundararajan et al. 2017: the predicted logit's gradient, summed from a blank to x."""
-    predicted = model.task(batch).argmax(1, keepdim=True)
+    """Sundararajan et al. 2017: the class's logit's gradient, summed from a blank to x."""
     scores = torch.zeros_like(batch.words, dtype=torch.float32)
     points, weights = map(scores.new_tensor, np.polynomial.legendre.leggauss(steps))  # on [-1, 1]
     wanted = scores.new_ones(len(scores), steps)
@@ -81,7 +102,7 @@ def integrated_gradients(model: Method, batch: Batch, steps: int = IG_STEPS) -> 
         along = ((points[step] + 1) / 2).repeat_interleave(len(end) // len(step))  # (S,)
         with torch.enable_grad():
             vectors = start.lerp(end, along[:, None, None]).requires_grad_()
-            logits = model.task(replace(part, ids=vectors)).gather(1, predicted[example])[:, 0]
+            logits = of_class(model.task(replace(part, ids=vectors)), part.labels)
             (gradient,) = torch.autograd.grad(logits, vectors, weights[step] / 2)
         by_token = ((end - start) * gradient).sum(-1)
         scores.index_add_(0, example, part.to_words(by_token, "sum"))
@@ -91,18 +112,18 @@ def integrated_gradients(model: Method, batch: Batch, steps: int = IG_STEPS) -> 
 def completeness_gap(model: Method, batch: Batch, scores: Tensor) -> tuple[Tensor, Tensor]:
     """Exact integrated gradients add up to f(x) - f(blank). Returns the error, and that; (B,)."""
     start, end = (model.task(replace(batch, ids=vectors)) for vectors in path_ends(model, batch))
-    change = (end - start).gather(1, end.argmax(1, keepdim=True))[:, 0]
+    change = of_class(end - start, batch.labels)
     return scores.sum(1) - change, change
 
 
 def leave_one_out(model: Method, batch: Batch) -> Tensor:
-    """How far the predicted class's probability falls when the word alone is deleted."""
-    whole, predicted = model.task(batch).softmax(1).max(1)
+    """How far the class's probability falls when the word alone is deleted."""
+    whole = of_class(model.task(batch).softmax(1), batch.labels)
     scores = torch.zeros_like(batch.words, dtype=whole.dtype)
     for part, example, word in copies(batch, batch.words, model.settings.batch_tokens):
         keep = 1.0 - F.one_hot(word, scores.shape[1])
-        without = model.task(part, keep).softmax(1).gather(1, predicted[example, None])
-        scores[example, word] = whole[example] - without[:, 0]
+        without = of_class(model.task(part, keep).softmax(1), part.labels)
+        scores[example, word] = whole[example] - without
     return scores
 
 
@@ -124,7 +145,8 @@ def gold(model: Method, batch: Batch) -> Tensor:
 EXPLAINERS = {
     "ig": Explainer(integrated_gradients, needs_gradient=True, gap=completeness_gap),
     "gxi": Explainer(gradient_x_input, needs_gradient=True),
+    "gate": Explainer(gate_gradient, needs_gate=True),
     "loo": Explainer(leave_one_out),
-    "random": Explainer(random, is_control=True),
-    "gold": Explainer(gold, is_control=True, needs_highlights=True),
+    "random": Explainer(random, signed=False, is_control=True),
+    "gold": Explainer(gold, signed=False, is_control=True, needs_highlights=True),
 }

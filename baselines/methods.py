@@ -5,8 +5,7 @@ import copy
 import torch
 from torch import Tensor
 
-from aimle import top_k_percent
-from baselines.explainers import attribute, gradient_x_input
+from baselines.explainers import attribute
 from formats import Batch
 from hardware import send
 from method import Answer, Method, mean
@@ -24,6 +23,7 @@ class PaperREFER(REFER):
 
     as_printed = True
     defaults = frozendict(smoothing=0.0, balance=1.0, unguided_lr=1.0, noise=1.0, target=1.0)
+    fixed = frozendict(effect=0.0)
     aimle_options = frozendict(
         row=torch.inf, first_beta=0.0, beta_step=1e-4, central=False, centre=False
     )
@@ -34,7 +34,7 @@ class UnirexDLM(REFER):
 
     as_printed = True
     defaults = frozendict(smoothing=0.0)
-    fixed = frozendict(estimator="none", noise=0.0)
+    fixed = frozendict(estimator="none", noise=0.0, effect=0.0)
 
 
 class UnirexSLM(UnirexDLM):
@@ -52,17 +52,17 @@ class Baseline(Method):
     """A classifier, explained by gradient x input. --plausibility gives the paper's +P variant."""
 
     defaults = frozendict(plausibility=0.0)
-    fixed: frozendict = frozendict(faithfulness=0.0, estimator="none")
+    fixed: frozendict = frozendict(faithfulness=0.0, effect=0.0, estimator="none")
 
     def build(self, encoder: Encoder) -> None:
         self.task = TaskModel(encoder, self.schema.outputs)
 
     def scores(self, batch: Batch) -> Tensor:
-        return gradient_x_input(self, batch)
+        return attribute(self.task, batch)[1]
 
     def on_rationales(self, batch: Batch, scores: Tensor) -> Tensor:
         """The task model's logits on the top k% alone, for each k: (ks, B, C)."""
-        rationales = [top_k_percent(scores.detach(), batch.words, k) for k in self.settings.k]
+        rationales = [self.select(scores.detach(), batch.words, k) for k in self.settings.k]
         return torch.stack([self.task(batch, r) for r in rationales])
 
     def task_loss(self, batch: Batch, logits: Tensor) -> Tensor:
@@ -91,7 +91,8 @@ class Plain(Baseline):
     fixed = Baseline.fixed | frozendict(plausibility=0.0, highlights=1.0)
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
-        return {"loss": self.task_loss(batch, self.task(batch))}
+        task = self.task_loss(batch, self.task(batch))
+        return {"loss": task, "task": task}
 
 
 class Judge(Plain):
@@ -101,7 +102,8 @@ class Judge(Plain):
         draws = torch.rand(batch.words.shape)
         shares = torch.rand(len(batch.rows), 1).sqrt()  # each row keeps its own, on average 2/3
         keep = send(draws < shares, self.settings.device).float()
-        return {"loss": self.task_loss(batch, self.task(batch, keep))}
+        task = self.task_loss(batch, self.task(batch, keep))
+        return {"loss": task, "task": task}
 
 
 class SGT(Baseline):
@@ -125,7 +127,7 @@ class SelectThenPredict(Baseline):
 
     def answer(self, batch: Batch) -> Answer:
         scores = self.scores(batch)
-        seen = delete(batch, top_k_percent(scores, batch.words, max(self.settings.k)))
+        seen = delete(batch, self.select(scores, batch.words, max(self.settings.k)))
         return Answer(self.task(seen), seen, scores)
 
 
@@ -154,12 +156,13 @@ class FRESH(SelectThenPredict):
         if self.stage != "ranker":
             with torch.no_grad():
                 scores = self.scores(batch)
-            loss = self.task_loss(batch, self.on_rationales(batch, scores))
+            task = self.task_loss(batch, self.on_rationales(batch, scores))
         elif self.settings.plausibility:
-            loss = plausibility_loss(self.ranker(batch), batch, self.settings.balance)
+            plaus = plausibility_loss(self.ranker(batch), batch, self.settings.balance)
+            return {"loss": plaus, "plaus": plaus}
         else:
-            loss = self.task_loss(batch, self.ranker(batch))
-        return {"loss": loss}
+            task = self.task_loss(batch, self.ranker(batch))
+        return {"loss": task, "task": task}
 
 
 class A2R(SelectThenPredict):

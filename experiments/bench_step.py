@@ -7,7 +7,8 @@ authors: the recipe of the paper's code. Float32, no dropout, every row padded t
 tuned: the four passes with gradients only, on our length-sorted batches, with fused attention and
     optimiser, in our dtype and with our dropout.
 
-Neither baseline pays for a gradient through top-k. Ours is `Trainer.step` as users run it.
+Neither baseline pays for a gradient through top-k. Nor has either the effect loss, so "ours" is
+`Trainer.step` with --effect 0, and "default" is that step as users run it.
 """
 
 from collections.abc import Callable
@@ -107,7 +108,8 @@ def run_through(step: Callable[[list[Row]], object], batches: list[list[Row]]) -
 
 def bench(settings: Settings) -> dict[str, Any]:
     dataset = data.load_dataset("esnli-small")
-    run = runs.new(settings, dataset.labels)
+    run = runs.new(replace(settings, effect=0.0), dataset.labels)
+    default = runs.new(settings, dataset.labels).model
 
     # An epoch's batches at evenly spaced lengths, so that they cost what the epoch does on average.
     rows = [encode(example, run.tokenizer, PADDED) for example in dataset.test]
@@ -123,6 +125,7 @@ def bench(settings: Settings) -> dict[str, Any]:
         ),  # padded, every batch costs the same
         "tuned": (Masked(settings, authors=False).step, batches),
         "ours": (ours, batches),
+        "default": (partial(Trainer(default.train()).step, lr=2e-5), batches),
     }
     seconds = race({name: partial(run_through, *job) for name, job in contenders.items()}, settings)
     speed = {name: sum(map(len, job[1])) / seconds[name] for name, job in contenders.items()}

@@ -10,7 +10,8 @@ Finished runs are kept under runs/measure/ and not trained again.
 import argparse
 import fnmatch
 import json
-from dataclasses import asdict
+import os
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import clone  # noqa: F401
@@ -21,11 +22,13 @@ from record import record, scored
 from settings import resolve
 
 TOY = "--epochs 4 --lr 4e-4"  # one epoch, the default, is enough only with highlights
+UNGUIDED = "--plausibility 0 --effect 0"
 COMMANDS = {
     "toy": "--dtype float32",
     "esnli-small": "--dataset esnli-small",
     "esnli-small-pte": "--dataset esnli-small --method pte",
     "esnli-small-etp": "--dataset esnli-small --method etp",
+    "sst": "--dataset $REFER_DATA/sst",
     "cose": "--dataset cose",
     "movies": "--dataset movies",
     "movies-512": "--dataset movies --max-length 512",
@@ -35,12 +38,12 @@ for method in "refer refer-paper unirex-dlm unirex-slm sgt fresh a2r plain".spli
 for method in ("sgt", "fresh", "a2r"):
     COMMANDS[f"methods/toy-{method}-p"] = f"{TOY} --method {method} --plausibility 1"
 for estimator in ("imle", "ste"):
-    COMMANDS[f"no-highlights/toy-{estimator}-0"] = f"{TOY} --plausibility 0 --estimator {estimator}"
+    COMMANDS[f"no-highlights/toy-{estimator}-0"] = f"{TOY} {UNGUIDED} --estimator {estimator}"
 for seed in range(3):
-    # With no highlights, only the gradient through top-k can teach the extractor anything.
+    # Then only the gradient through top-k can teach the extractor anything.
     for estimator in ("aimle", "none"):
         COMMANDS[f"no-highlights/toy-{estimator}-{seed}"] = (
-            f"{TOY} --plausibility 0 --estimator {estimator} --seed {seed}"
+            f"{TOY} {UNGUIDED} --estimator {estimator} --seed {seed}"
         )
 
 SCORES = {  # score.py commands, on a run above
@@ -49,10 +52,12 @@ SCORES = {  # score.py commands, on a run above
     "scores/hans": "esnli-small --dataset hans --eval-size 3000",
     "scores/cad": "esnli-small --dataset cad",
 }
-for explainer in ("own", "ig", "gxi", "loo", "gold"):
-    SCORES[f"scores/explainer-{explainer}"] = (
-        "esnli-small --eval-size 300" + f" --explainer {explainer}" * (explainer != "own")
-    )
+for explainer in ("own", "loo", "gate", "gxi", "ig", "gold"):
+    flag = "" if explainer == "own" else f" --explainer {explainer}"
+    SCORES[f"scores/explainer-{explainer}"] = f"esnli-small --eval-size 300{flag}"
+    if explainer in ("own", "loo", "gate"):
+        for run in ("esnli-small", "sst"):
+            SCORES[f"faithful/{run}-{explainer}"] = f"{run} --eval-size 1000{flag}"
 
 
 def measure(name: str) -> None:
@@ -67,13 +72,11 @@ def measure(name: str) -> None:
     else:
         out, command = Path("runs/measure", name), f"{COMMANDS[name]} --preset laptop"
         out.mkdir(parents=True, exist_ok=True)
-        train.main([*command.split(), "--out", str(out), "--resume"])
+        train.main([*os.path.expandvars(command).split(), "--out", str(out), "--resume"])
         settings, results = runs.describe(out)[0], json.loads((out / runs.METRICS).read_text())
-        record(
-            name,
-            settings.device,
-            {"command": f"train.py {command}", "settings": asdict(settings)} | results,
-        )
+        named = replace(settings, dataset=results["dataset"].split()[0])  # not this machine's path
+        described = {"command": f"train.py {command}", "settings": asdict(named)}
+        record(name, settings.device, described | results)
 
 
 def main() -> None:

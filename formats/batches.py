@@ -96,6 +96,18 @@ class Batch:
         )
         return out[:, 1:]
 
+    def to_classes(self, values: Tensor) -> Tensor:
+        """(S, T, outputs) to (B, C, W), by the mean over each word's pieces.
+
+        In multiple choice there is one output, and each class has a sequence of its own.
+        """
+        B, W = self.words.shape
+        values = values.transpose(1, 2)  # (S, outputs, T)
+        columns = (self.word_index + 1)[:, None].expand_as(values)
+        out = values.new_zeros(*values.shape[:2], 1 + W)
+        out = out.scatter_reduce(2, columns, values, "mean", include_self=False)
+        return out.view(B, -1, 1 + W)[..., 1:]
+
     def take(self, examples: list[int]) -> Batch:
         """These examples, which may repeat, as a batch."""
         taken: Any = {

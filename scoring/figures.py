@@ -11,6 +11,7 @@ import metrics
 from formats import NON_ENTAILMENT, Row
 from method import Method
 from scoring.predictions import Prediction, Ranking
+from settings import AUTO
 
 type Figures = dict[str, Any]
 
@@ -72,9 +73,18 @@ def score_explanations(predictions: list[Prediction], ks: tuple[int, ...]) -> Fi
     figures = score_sentences(predictions) if first.sentence else {}
     if first.rankings:
         figures |= score_ranking(rows, [p.ranking for p in predictions], ks)
+    if "auto" in figures:
+        figures["auto"] |= sizes_and_labels(predictions)
     if "random" in first.rankings:
         figures["random"] = score_ranking(rows, [p.rankings["random"] for p in predictions], ks)
     return figures
+
+
+def sizes_and_labels(predictions: list[Prediction]) -> Figures:
+    """Of --k auto: the share of the words, and of the rows whose rationale keeps the label."""
+    masks = [p.row.untruncated(p.ranking.selected[AUTO], False) for p in predictions]
+    same = [p.ranking.cut[AUTO][1].argmax() == p.label for p in predictions]
+    return {"size": metrics.mean(map(np.mean, masks)), "same_label": metrics.mean(same)}
 
 
 def faithfulness(whole: ndarray, on_r: ndarray, on_rest: ndarray) -> Figures:
@@ -87,7 +97,7 @@ def faithfulness(whole: ndarray, on_r: ndarray, on_rest: ndarray) -> Figures:
 def score_ranking(rows: list[Row], rankings: list[Ranking], run_ks: tuple[int, ...]) -> Figures:
     ours: Figures = {}
     paper: Figures = {}  # as the paper's tables count: see docs/metrics.md
-    by_k: dict[int, Figures] = {k: {} for k in rankings[0].selected}
+    by_k: dict[Any, Figures] = {k: {} for k in rankings[0].selected}
 
     cuts = rankings[0].cut.keys()
     for k in cuts:
@@ -100,9 +110,8 @@ def score_ranking(rows: list[Row], rankings: list[Ranking], run_ks: tuple[int, .
     if gaps := [ranking.gap for ranking in rankings if ranking.gap]:
         ours["completeness_gap"] = metrics.ratio(*np.abs(gaps).sum(0))
 
-    marked = [
-        any(map(any, row.example.highlight or ())) for row in rows
-    ]  # others have nothing to agree with
+    # A row with no highlight has nothing to agree with.
+    marked = [any(map(any, row.example.highlight or ())) for row in rows]
     rows = list(compress(rows, marked))
     rankings = list(compress(rankings, marked))
     if rows:
@@ -128,6 +137,8 @@ def score_ranking(rows: list[Row], rankings: list[Ranking], run_ks: tuple[int, .
         gold = by_token(rows, gold, special=False)
         paper["token_f1"] = metrics.paper_token_f1(scores, gold)
         paper["auprc"] = metrics.auprc(scores, gold)
+    if AUTO in by_k:
+        ours["auto"] = by_k.pop(AUTO)
     return ours | {"by_k": {str(k): by_k[k] for k in by_k}, "paper": paper}
 
 

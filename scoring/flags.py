@@ -7,23 +7,29 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from files import UserError
-from settings import COLUMNS, DTYPES, IG_STEPS, add_flag, make_parser
+from settings import AUTO, COLUMNS, DTYPES, IG_STEPS, Size, add_flag, make_parser
 lazy import runs
 
 OUTPUTS = frozendict(  # how the file of each flag begins
     html=rb'<!doctype html>\n<html lang="en"><meta charset',
+    csv=rb"\xef\xbb\xbfid,text,(text_pair,)?prediction,probability,rationale\r\n",
     out=rb'{\n  "rows": ',
     eraser=rb'{"annotation_id": .*"soft_rationale_predictions"',
 )
+
+
+def size(text: str) -> Size:
+    return text if text == AUTO else int(text)
 
 
 def shared_parser(description: str | None, dtype: str) -> ArgumentParser:
     parser = make_parser(description)
     add = parser.add_argument
     add("run", type=Path, help="a folder that train.py wrote")
-    add("--k", type=int, action="append", help="percentages of the words (default: the run's)")
-    add("--explainer", help="ig, gxi, loo, random or gold, in place of the run's own ranking")
+    add("--k", type=size, action="append", help="percentages of the words, or auto")
+    add("--explainer", help="ig, gxi, gate, loo, random or gold, in place of the run's own")
     add("--steps", type=int, help=f"of --explainer ig (default: {IG_STEPS})")
+    add("--html", type=Path, help="also write a page")
     add("--eval-size", type=int, help="use a seeded sample of at most this many rows")
     add("--data-dir", help="where data is kept: $REFER_DATA or ~/.cache/nanorefer")
     add("--device", default="auto", help="cpu, cuda, cuda:N or mps")
@@ -37,7 +43,7 @@ def parse(parser: ArgumentParser, argv: Sequence[str] | None) -> Namespace:
     # In `--k 10 50 "a text"` argparse would take the text for a third k, so each gets its own --k.
     words: list[str] = []
     for word in sys.argv[1:] if argv is None else argv:
-        if words[-2:-1] == ["--k"] and re.fullmatch(r"-?[\d.]+", word):
+        if words[-2:-1] == ["--k"] and re.fullmatch(r"-?[\d.]+|auto", word):
             words.append("--k")
         words += word.split("=", 1) if word.startswith("--k=") else [word]
     return parser.parse_intermixed_args(words)
@@ -52,7 +58,8 @@ def check(args: Namespace) -> None:
         raise UserError(f"--eval-size must be at least 1, not {args.eval_size}")
 
     # Before the work is done: an output may replace only an earlier one of its kind.
-    taken = set()
+    source = getattr(args, "file", None)
+    taken = {Path(source).expanduser().resolve()} if source else set()
     for flag, beginning in OUTPUTS.items():
         if not getattr(args, flag, None):
             continue

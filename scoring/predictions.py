@@ -5,36 +5,38 @@ Shapes: B examples, C classes, W words.
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import torch
 from numpy import ndarray
 from torch import Tensor
 from tqdm import tqdm
 
-from aimle import top_k_percent
 from baselines import EXPLAINERS, Explainer
 from files import UserError
 from formats import Batch, Row, collate, within_budget
 from hardware import autocast, ranks, release_memory
-from method import Answer, Method
+from method import Answer, Method, Signed
 from metrics import AOPC_KS
 from pte import Sentence
-from settings import IG_STEPS
+from scoring.auto import as_many_as_needed
+from settings import AUTO, IG_STEPS, Size, in_order
 
-OWN = Explainer(lambda model, batch: model.scores(batch))  # the ranking that a method makes itself
+OWN = Explainer(lambda model, batch: model.scores(batch), signed=False)  # a method's own ranking
 type Explainers = dict[str, Explainer]
 
 
 @dataclass
 class Ranking:
-    """A score for each of an example's words, and what the model makes of the top k%."""
+    """A score for each of an example's words, and what the model makes of each rationale."""
 
     scores: ndarray  # (W,): -inf for a word that the model did not read
-    selected: dict[int, ndarray]  # by k: (W,) bool
-    cut: dict[int, ndarray]  # by k: (3, C), the probabilities on x, on r, and on the rest
+    selected: dict[Any, ndarray]  # by size: (W,) bool
+    cut: dict[Any, ndarray]  # by size: (3, C), the probabilities on x, on r, and on the rest
     gap: list[float] | None = None  # of integrated gradients: see `completeness_gap`
+    effects: ndarray | None = None  # (W,): for the class or against it, where that is known
 
 
 @dataclass
@@ -67,18 +69,26 @@ def pick_explainers(model: Method, name: str | None = None, steps: int = IG_STEP
         raise UserError(
             f"--explainer {name} needs a gradient, and none passes through a sentence; try loo"
         )
+    if explainer.needs_gate and model.writes:
+        raise UserError(f"--explainer {name} needs an encoder's gate, which T5 lacks; try loo")
     if explainer.gap:
         explainer = explainer._replace(rank=partial(explainer.rank, steps=steps))
     return {name: explainer}
 
 
+def usual_sizes(model: Method) -> tuple[Size, ...]:
+    """What people are shown, unless they ask. FRESH's and A2R's rationale is what they read."""
+    fixed = model.reads_rationale or model.settings.old_labels
+    return model.settings.k if fixed else (AUTO,)
+
+
 def test(
     model: Method, rows: Sequence[Row], explainers: Explainers, aopc: bool = True
 ) -> list[Prediction]:
-    """The predictions behind every figure: at the run's k and the AOPC's, beside random ones."""
+    """The predictions behind every figure: at the run's k, the AOPC's and auto, beside chance."""
     if explainers:
         explainers = explainers | {"random": EXPLAINERS["random"]}
-    return predict(model, rows, explainers, model.settings.k + (AOPC_KS if aopc else ()))
+    return predict(model, rows, explainers, model.settings.k + ((*AOPC_KS, AUTO) if aopc else ()))
 
 
 @torch.no_grad()
@@ -86,8 +96,9 @@ def predict(
     model: Method,
     rows: Sequence[Row],
     explainers: Explainers,
-    cuts: Sequence[int] = (),  # each k at which to classify the rationale and the rest
+    cuts: Sequence[Size] = (),  # each size at which to classify the rationale and the rest
     done: Callable | None = None,  # is told how many more rows are, in place of a progress bar
+    label: int | None = None,  # the class to explain, if not the predicted one
 ) -> list[Prediction]:
     settings = model.eval().settings
     order = ranks.share(sorted(range(len(rows)), key=lambda i: rows[i].size))
@@ -99,7 +110,8 @@ def predict(
     predictions = []
     with autocast(settings.device, settings.dtype), bar, uncompiled:
         for n, part in enumerate(parts, 1):
-            predictions += predict_batch(model, collate(part, settings.device), explainers, cuts)
+            batch = collate(part, settings.device)
+            predictions += predict_batch(model, batch, explainers, cuts, label)
             (done or bar.update)(len(part))
             release_memory(n)
     numbered = dict(ranks.gather(list(zip(order, predictions, strict=True))))
@@ -111,27 +123,45 @@ def probabilities(logits: Tensor) -> ndarray:
 
 
 def predict_batch(
-    model: Method, batch: Batch, explainers: Explainers, cuts: Sequence[int]
+    model: Method, batch: Batch, explainers: Explainers, cuts: Sequence[Size], label: int | None
 ) -> list[Prediction]:
     answer = model.answer(batch)
     predictions = list(map(Prediction, batch.rows, probabilities(answer.logits)))
     for prediction, sentence in zip(predictions, answer.sentences, strict=False):
         prediction.sentence = sentence
     for name, explainer in explainers.items():
-        rankings = rank(model, batch, answer, explainer, cuts)
+        # The random control is for comparing at equal sizes, which auto would not give it.
+        sizes = [k for k in cuts if k != AUTO or name == next(iter(explainers))]
+        rankings = rank(model, batch, answer, explainer, sizes, label)
         for prediction, ranking in zip(predictions, rankings, strict=True):
             prediction.rankings[name] = ranking
     return predictions
 
 
 def rank(
-    model: Method, batch: Batch, answer: Answer, explainer: Explainer, cuts: Sequence[int]
+    model: Method,
+    batch: Batch,
+    answer: Answer,
+    explainer: Explainer,
+    cuts: Sequence[Size],
+    label: int | None,
 ) -> list[Ranking]:
     # FRESH and A2R read only the words that their own scores select. A control stands in for that
     # selection, and any other explainer ranks within it.
     selects = explainer is OWN and model.reads_rationale
     source = batch if explainer.is_control else answer.seen
+    predicted = answer.logits.argmax(1)
+    explained = predicted if label is None else torch.full_like(predicted, label)
+    source = replace(source, labels=explained)
+
     scores = answer.scores if selects else explainer.rank(model, source)
+    effects = scores if explainer.signed else None
+    if isinstance(scores, Signed):
+        # People mark the reasons for the right answer, which say nothing of another class.
+        effects = scores.effects
+        scores = scores.scores.where((explained == predicted)[:, None], effects)
+    if label is not None and effects is None:
+        raise UserError("this ranking is for no class, so --label needs --explainer gate or loo")
 
     gaps = torch.stack(explainer.gap(model, source, scores), 1).tolist() if explainer.gap else None
     read = source.to_words(source.mask.float(), "sum") > 0  # (B, W)
@@ -148,8 +178,13 @@ def rank(
     selected = {}
     cut = {}
     last = None
-    for k in sorted({*cuts, *model.settings.k}):
-        r = top_k_percent(scores, batch.words, k) * scores.isfinite()
+    for k in in_order({*cuts, *model.settings.k}):
+        percent: Any = k
+        if k == AUTO:
+            threshold = model.settings.threshold if explainer is OWN else None
+            reader = replace(batch, labels=explained) if selects else source
+            percent = as_many_as_needed(model, reader, scores, explained == predicted, threshold)
+        r = model.select(scores, batch.words, percent) * scores.isfinite()
         selected[k] = r.bool().cpu().numpy()
         if k in cuts:
             if last is None or not r.equal(last):  # in a short text, 1% and 5% are the same word
@@ -158,8 +193,11 @@ def rank(
             last = r
 
     rankings = []
+    signs = None if effects is None else effects.cpu().numpy()
     for i, values in enumerate(scores.cpu().numpy()):
         W = len(batch.rows[i].gold)  # after that comes padding
         masks = {k: selected[k][i, :W] for k in selected}
-        rankings.append(Ranking(values[:W], masks, {k: cut[k][i] for k in cut}, gaps and gaps[i]))
+        ranking = Ranking(values[:W], masks, {k: cut[k][i] for k in cut}, gaps and gaps[i])
+        ranking.effects = None if signs is None else signs[i, :W]
+        rankings.append(ranking)
     return rankings

@@ -8,6 +8,7 @@ import numpy as np
 import metrics
 from files import printable
 from scoring.predictions import Prediction
+from settings import Size
 
 
 def columns(rows: Sequence[Sequence[str]]) -> str:
@@ -36,10 +37,16 @@ def table_lines(test: dict, ks: Sequence[int]) -> Iterator[tuple[str, ...]]:
     for k in ks:
         yield f"comprehensiveness, k = {k}", "by_k", str(k), "comp"
         yield f"sufficiency, k = {k}", "by_k", str(k), "suff"
+    yield "share of the words, k = auto", "auto", "size"
+    yield "same label from those alone", "auto", "same_label"
+    yield "comprehensiveness, k = auto", "auto", "comp"
+    yield "sufficiency, k = auto", "auto", "suff"
     yield "rows with a human highlight, for these figures:", "highlighted_rows"
     for k in ks:
         yield f"token F1, k = {k}", "by_k", str(k), "token_f1"
         yield f"IOU F1, k = {k}", "by_k", str(k), "iou_f1"
+    yield "token F1, k = auto", "auto", "token_f1"
+    yield "IOU F1, k = auto", "auto", "iou_f1"
     yield "AUPRC", "auprc"
     yield "AUPRC over word pieces, as in the paper", "paper", "auprc"
     yield "F1 over word pieces at score > 0, as in the paper", "paper", "token_f1"
@@ -70,7 +77,7 @@ def table(title: str, name: str, test: dict, ks: Sequence[int]) -> str:
     return columns(rows)
 
 
-def eraser_record(prediction: Prediction, number: int, labels: Sequence[str], k: int) -> dict:
+def eraser_record(prediction: Prediction, number: int, labels: Sequence[str], k: Size) -> dict:
     """A line for ERASER's own scorer. A row from elsewhere is named as ERASER names e-SNLI's."""
     row = prediction.row
     ranking = prediction.ranking
@@ -96,7 +103,7 @@ def eraser_record(prediction: Prediction, number: int, labels: Sequence[str], k:
     def named(probabilities: Any) -> dict:
         return dict(zip(labels, probabilities.tolist(), strict=True))
 
-    def cut_at(k: int) -> dict:
+    def cut_at(k: Size) -> dict:
         _, on_r, on_rest = ranking.cut[k]
         return {
             "comprehensiveness_classification_scores": named(on_rest),

@@ -64,7 +64,7 @@ def test_attributions_match_captum_on_transformers(make_run, name):
 
     for i, row in enumerate(rows):
         ids, types, word = torch.tensor(row.tokens.tolist()).T[:, None]
-        given = {"target": int(logits(ids, types).argmax()), "additional_forward_args": types}
+        given = {"target": row.example.label, "additional_forward_args": types}
         layer, blank = (
             theirs.embeddings.word_embeddings,
             ids.where(word < 0, theirs.config.pad_token_id),
@@ -101,9 +101,9 @@ def test_leave_one_out_is_retyping_without_the_word(make_run):
     run = make_run(batch_tokens=50)
     text = "the baker unhappily was sad".split()
     texts = [text, *(text[:i] + text[i + 1 :] for i in range(5))]
-    rows = rows_of(run, [Example((" ".join(words),)) for words in texts])
+    rows = rows_of(run, [Example((" ".join(words),), 1) for words in texts])
     whole, *without = run.model.eval().task(collate(rows)).softmax(1)
-    expected = torch.stack([(whole - p)[whole.argmax()] for p in without])
+    expected = torch.stack([(whole - p)[1] for p in without])
     torch.testing.assert_close(leave_one_out(run.model, collate(rows[:1]))[0], expected)
 
 
@@ -114,6 +114,8 @@ def test_every_explainer_gives_the_same_alone_or_in_a_batch(
 ):
     run = make_run(method=method, shape=shape, encoder=tiny_t5 if method == "pte" else tiny)
     explainers = EXPLAINERS | pick_explainers(run.model) | pick_explainers(run.model, "ig", 4)
+    if run.model.writes:
+        del explainers["gate"]
     for together in predict(run.model, rows_of(run, examples), explainers, [20]):
         (alone,) = predict(run.model, [together.row], explainers, [20])
         assert alone.probabilities == pytest.approx(together.probabilities, abs=1e-5)

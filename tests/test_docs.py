@@ -3,11 +3,13 @@
 import ast
 import graphlib
 import importlib
+import json
 import re
 import shlex
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,6 +23,7 @@ import train
 import walkthrough
 from aimle import ESTIMATORS
 from conftest import ROOT, SOURCE, copy_source, log, results, train_quickly
+from explain import Explainer
 
 PAGES = {
     path.name: path.read_text("utf-8") for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
@@ -89,23 +92,50 @@ def fork(number, folder, encoder, *flags):
     return folder / "run"
 
 
-def test_forking_a_loss_term(tiny, tmp_path):
-    first = log(fork(0, tmp_path, tiny, "--max-steps", "2", "--eval-size", "4"))[0]
-    expected = (
-        first["task"] + first["suff"] + first["comp"] + 2 * first["plaus"] + 0.5 * first["jump"]
+def explain_in(fork, *argv):
+    command = [sys.executable, "explain.py", "run", *argv, "--json"]
+    out = subprocess.run(command, cwd=fork, check=True, capture_output=True).stdout
+    return list(map(json.loads, out.splitlines()))
+
+
+def test_forking_a_selector(tiny, keywords, tmp_path):
+    test = results(fork(0, tmp_path, tiny, "--dataset", keywords, "--epochs", "4"))["test"]
+    assert test["by_k"]["20"]["token_f1"] > 0.6  # the planted word, in a span of two
+    for record in explain_in(tmp_path, "--file", keywords, "--eval-size", "20", "--k", "40"):
+        (span,) = record["rationale"]
+        scores = [word["score"] for word in record["words"]]
+        chosen = [word["score"] for word in record["words"] if word["selected"]]
+        assert len(span.split()) == 4
+        assert sum(chosen) == pytest.approx(np.convolve(scores, np.ones(4), "valid").max())
+
+
+def test_forking_a_loss_term(tiny, keywords, tmp_path):
+    """Nine rows in ten are good, and yet an empty input favours neither class."""
+    header, *lines = Path(keywords).read_text().splitlines()
+    good = [line for line in lines if ",good," in line]
+    bad = [line for line in lines if ",bad," in line]
+    (skewed := tmp_path / "skewed.csv").write_text("\n".join([header, *good, *bad[:20]]))
+    flags = ["--dataset", skewed, "--epochs", "6", "--faithfulness", "0"]
+    forked = fork(1, tmp_path, tiny, *flags)
+    first = log(forked)[0]
+    assert first["loss"] == pytest.approx(first["task"] + 2 * first["plaus"] + 0.5 * first["prior"])
+    plain = train_quickly(tmp_path / "plain", tiny, *map(str, flags[1:]))
+    with_term, without = (
+        Explainer(run, k=100, label="good", explainer="loo")("tall baker").p_rest
+        for run in (forked, plain)
     )
-    assert first["jump"] > 0 and first["loss"] == pytest.approx(expected)
+    assert abs(with_term - 0.5) < 0.05 < abs(without - 0.5)
 
 
 def test_forking_an_estimator(tiny, keywords, tmp_path):
     assert (
-        results(fork(1, tmp_path, tiny, "--dataset", keywords, "--epochs", "8"))["test"]["auprc"]
+        results(fork(2, tmp_path, tiny, "--dataset", keywords, "--epochs", "8"))["test"]["auprc"]
         > 0.8
     )
 
 
 def test_forking_a_data_set(tiny, tmp_path):
-    found = results(fork(2, tmp_path, tiny, "--epochs", "9", "--batch-size", "16"))
+    found = results(fork(3, tmp_path, tiny, "--epochs", "9", "--batch-size", "16"))
     assert found["dataset"] == "moods" and found["test"]["auprc"] == 1
 
 

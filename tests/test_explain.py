@@ -27,7 +27,7 @@ def records(capsys, *argv):
 
 
 def test_each_of_the_users_words_gets_a_score(nli_run, capsys):
-    (record,) = records(capsys, nli_run, *ODD)
+    (record,) = records(capsys, nli_run, *ODD, "--k", 50)
     assert record["label"] == max(record["probabilities"], key=record["probabilities"].get)
     assert sum(record["probabilities"].values()) == pytest.approx(1)
     words = record["words"]
@@ -35,13 +35,13 @@ def test_each_of_the_users_words_gets_a_score(nli_run, capsys):
         (i, w) for i, text in enumerate(ODD) for w in text.split()
     ]
     assert all(ODD[w["segment"]][w["start"] : w["end"]] == w["text"] for w in words)
-    assert set(words[0]) == {"text", "segment", "start", "end", "score", "selected"}
+    assert set(words[0]) == {"text", "segment", "start", "end", "score", "selected", "effect"}
     assert [w["selected"] for w in sorted(words, key=lambda w: -w["score"])] == [True] * 6 + [
         False
     ] * 5
 
 
-@pytest.mark.parametrize("explainer", [None, "ig", "gxi", "loo"])
+@pytest.mark.parametrize("explainer", [None, "ig", "gxi", "gate", "loo"])
 def test_a_planted_word_is_found_at_its_own_index(keyword_run, explainer):
     result = Explainer(keyword_run, k=10, explainer=explainer)(
         "pilot xyzzy nurse baker farmer tall old sad busy quiet"
@@ -56,7 +56,9 @@ def test_several_k_before_or_after_the_texts(nli_run, capsys):
     out = run(capsys, nli_run, "--k", 10, 50, *texts).out
     assert out == run(capsys, nli_run, *texts, "--k", 50, 10).out and "\x1b" not in out
     assert re.fullmatch(
-        r"\w+ \(p = 0\.\d\d\)\n  top 10% [^[]*\[\w\][^[]*\n  top 50% .* \| .*\n", out
+        r"\w+ \(p = 0\.\d\d\)\n  top 10% [^[]*\[\w\][^[]*\n  top 50% .* \| .*\n"
+        r"(  against .*\n)?  check .*\n",
+        out,
     )
     (record,) = records(capsys, nli_run, *texts, "--k", 10, 50)
     assert sorted(w["selected_at"] for w in record["words"]) == [[]] * 5 + [[10, 50]] + [[50]] * 4

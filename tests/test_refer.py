@@ -46,7 +46,7 @@ def test_a_choice_is_rated_beside_the_question_and_never_removed(make_run, share
 
 @pytest.mark.parametrize("ks", [(50,), (10, 50, 100)])
 def test_loss_is_the_papers_equations(make_run, ks):
-    run = make_run(k=ks, faithfulness=0.7, plausibility=0.3, balance=1.0, smoothing=0.0)
+    run = make_run(k=ks, faithfulness=0.7, effect=0.0, plausibility=0.3, balance=1.0, smoothing=0.0)
     model, faithful, rated = run.model.eval(), [], []
     for example, row in zip(EXAMPLES, rows_of(run), strict=True):
         s = model.extractor(collate([row]))
@@ -78,6 +78,7 @@ def test_faithfulness_reaches_the_extractor_through_the_estimator_alone(
     make_run, toy, method, term, estimator
 ):
     run = make_run(method=method, estimator=estimator)
+    torch.nn.init.normal_(run.model.extractor.head.weight)  # AIMLE's step follows the scores' size
     run.model.aimle.beta.fill_(0.5)  # the paper's starts at 0
     terms = run.model.train().loss(collate(rows_of(run, toy.train[:32])))
     (terms[term] + terms["task"]).backward()  # with no estimator, comp alone has no gradient
@@ -87,13 +88,14 @@ def test_faithfulness_reaches_the_extractor_through_the_estimator_alone(
 
 def test_the_task_model_is_not_trained_to_fail_on_the_rest(make_run):
     run = make_run(dropout=0.0)
+    torch.nn.init.normal_(run.model.extractor.head.weight)
     run.model.train().loss(collate(rows_of(run)))["comp"].backward()
     assert gradients(run.model.extractor).any() and not gradients(run.model.task).any()
 
 
 def test_our_optimiser_is_plain_adamw(make_run, toy):
     """The standing sparse gradient of the token tables changes no number."""
-    ours, plain = (make_run(layer_decay=1.0) for _ in range(2))
+    ours, plain = (make_run(layer_decay=1.0, effect=0.0) for _ in range(2))
     trainer = Trainer(ours.model.eval())
     adamw = torch.optim.AdamW(plain.model.parameters(), 1e-3, (0.9, 0.98), weight_decay=0)
     for step in range(3):
@@ -112,7 +114,7 @@ def test_accumulating_gives_the_whole_batchs_gradient(make_run, batch_tokens):
     """In evaluation mode, so without AIMLE's part: its lambda is a statistic of each pass."""
     results = []
     for budget in (batch_tokens, 4096):
-        run = make_run(batch_tokens=budget, balance=1.0)
+        run = make_run(batch_tokens=budget, balance=1.0, effect=0.0)  # its cuts are random
         trainer = Trainer(run.model.eval())
         trainer.optimizer = mock.Mock(param_groups=[])  # one that leaves the gradients in place
         results.append([trainer.step(rows_of(run), 0), gradients(run.model)])
@@ -122,6 +124,7 @@ def test_accumulating_gives_the_whole_batchs_gradient(make_run, batch_tokens):
 @torch.no_grad()
 def test_figures_match_a_slow_evaluation(make_run):
     run = make_run(batch_tokens=60, k=(20, 50))
+    torch.nn.init.normal_(run.model.extractor.effect_head.weight)  # or every score would tie
     rows, ks = rows_of(run), (1, 5, 10, 20, 50)
     predictions = scoring.test(run.model, rows, pick_explainers(run.model))
     figures = score(run.model, predictions)
@@ -166,7 +169,7 @@ def test_without_highlights_plausibility_is_left_out(make_run):
 def test_cuda_matches_cpu(make_run):
     results = []
     for device in ("cpu", "cuda"):
-        run = make_run(device=device, noise=0.0, dropout=0.0)
+        run = make_run(device=device, effect=0.0, noise=0.0, dropout=0.0)
         loss = run.model.train().loss(collate(rows_of(run), device))["loss"]
         loss.backward()
         results.append([loss.cpu(), gradients(run.model.cpu())])

@@ -41,13 +41,14 @@ def test_a_run_from_flags_to_table(flags, capsys, dtype, toy):
     out, err = capsys.readouterr()
     assert out.startswith("preset laptop") and out.splitlines()[0].endswith(f"on cpu in {dtype}")
     assert "36 rows, a seeded sample of 1,280" in out and "truncated to 16 tokens" in err
-    assert "toy (synthetic), 20 test rows" in out and out.count("top 50%") == 3
+    assert "toy (synthetic), 20 test rows" in out and out.count("  why ") == 3
     files = "settings.json tokenizer.json model.pt seen.npz log.jsonl examples.html metrics.json"
     assert set(os.listdir("runs/toy")) == set(files.split())
     speed, test = results("runs/toy")["train"], results("runs/toy")["test"]
     assert set(speed) == {"seconds", "examples_per_second", "resumed_from_step"}
     assert (
-        set(test) == {"rows", "accuracy", "macro_f1", "random", "right", "wrong"} | RATIONALE_KEYS
+        set(test)
+        == {"rows", "accuracy", "macro_f1", "random", "right", "wrong", "auto"} | RATIONALE_KEYS
     )
     assert set(test["random"]) == RATIONALE_KEYS and set(test["paper"]) == {
         "comp",
@@ -58,13 +59,17 @@ def test_a_run_from_flags_to_table(flags, capsys, dtype, toy):
     assert list(test["by_k"]) == ["1", "5", "10", "20", "30", "50"]
     assert [line["step"] for line in log("runs/toy") if "val" in line] == [5, 10, 15]
 
+    assert set(test["auto"]) >= {"size", "token_f1", "iou_f1", "comp", "suff", "same_label"}
+
     run = runs.load(shutil.move("runs/toy", "moved"), "cpu", dtype)
     rows = training.prepare(toy, "test", run)
     assert score(run.model, scoring.test(run.model, rows, pick_explainers(run.model))) == test
 
 
 def test_with_no_highlights_the_estimator_finds_the_planted_words(tiny, tmp_path, keywords):
-    quick = "--preset laptop --dtype float32 --plausibility 0 --epochs 6 --lr 1e-2".split()
+    quick = (
+        "--preset laptop --dtype float32 --plausibility 0 --effect 0 --epochs 6 --lr 1e-2".split()
+    )
     quick += ["--encoder", tiny, "--dataset", keywords]
     train.main([*quick, "--out", str(tmp_path / "on")])
     # Without an estimator the extractor's gradient is 0 (test_refer.py), so more steps would change

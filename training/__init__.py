@@ -2,6 +2,6 @@
 
 from training.journal import Journal, read_out, stop_requests
 from training.optimizer import make_optimizer
-from training.results import finish, show_again, validate
+from training.results import choose_threshold, finish, show_again, validate
 from training.rows import load, prepare, suit_to_rows
 from training.schedule import Schedule, in_parts

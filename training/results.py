@@ -2,11 +2,13 @@
 
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
+import metrics
 import runs
 import scoring
 from files import reading, write_json, write_text
@@ -14,8 +16,9 @@ from formats import Row, collate, within_budget
 from hardware import autocast, ranks
 from method import Method
 
-PAGE_ROWS = 50
 ENOUGH_HIGHLIGHTS = 20  # validation rows. On fewer, AUPRC is mostly noise
+AUTO_ROWS = 1000  # of the validation rows, that choose the threshold of --k auto
+AUTO_KS = (5, 10, 20, 30, 50)
 
 
 @torch.no_grad()
@@ -40,11 +43,42 @@ def validate(model: Method, rows: list[Row]) -> dict:
     total = figures["accuracy"] + 1 / figures.get("perplexity", math.inf)
     if settings.faithfulness:
         total += np.mean([(at["comp"] - at["suff"]) / 2 for at in figures["by_k"].values()]).item()
-    # With no plausibility loss, highlights must not even choose the weights. Nor may a handful.
-    enough = figures.get("highlighted_rows", 0) >= ENOUGH_HIGHLIGHTS or settings.old_labels
-    if settings.plausibility and enough:
+    if highlights_count(model, rows) or (settings.old_labels and settings.plausibility):
         total += figures.get("auprc", 0.0)
     return {"score": total} | figures
+
+
+def highlights_count(model: Method, rows: list[Row]) -> bool:
+    """With no plausibility loss, highlights must not even choose the weights. Nor may a handful."""
+    enough = sum(bool(row.example.highlight) for row in rows) >= ENOUGH_HIGHLIGHTS
+    return enough and model.settings.plausibility > 0
+
+
+def choose_threshold(model: Method, rows: list[Row], folder: Path) -> None:
+    """Where --k auto starts from (scoring/auto.py). It is kept with the run."""
+    if not (explainers := scoring.pick_explainers(model)):
+        return
+    rows = rows[:: math.ceil(len(rows) / AUTO_ROWS)]
+    guided = highlights_count(model, rows)
+    predictions = scoring.predict(model, rows, explainers, () if guided else AUTO_KS)
+    every_score = np.concat([p.ranking.scores for p in predictions])
+
+    if guided:  # the one that agrees best with people
+        marked = [p for p in predictions if p.row.example.highlight]
+        gold = [p.row.gold for p in marked]
+        # Evenly spaced, for the best may lie in a gap between the scores.
+        lowest, highest = np.percentile(every_score, [1, 99.9])
+        candidates = np.linspace(lowest, highest, 50)
+        f1s = [metrics.token_f1([p.ranking.scores > t for p in marked], gold) for t in candidates]
+        threshold = np.quantile(candidates[f1s == np.max(f1s)], 0.5, method="lower")
+    else:  # the most faithful one, less the share of the words that it takes
+        by_k = scoring.overall(predictions, model)["by_k"]
+        k = max(AUTO_KS, key=lambda k: by_k[str(k)]["comp"] - by_k[str(k)]["suff"] - k / 100)
+        threshold = np.percentile(every_score, 100 - k)
+
+    model.settings = replace(model.settings, threshold=float(threshold))
+    if ranks.MAIN:
+        runs.save_threshold(folder, float(threshold))
 
 
 def finish(model: Method, rows: list[Row], title: str, speed: dict, folder: Path) -> None:
@@ -52,11 +86,10 @@ def finish(model: Method, rows: list[Row], title: str, speed: dict, folder: Path
     settings = model.settings
     predictions = scoring.test(model, rows, scoring.pick_explainers(model))
     figures = scoring.score(model, predictions)
-    drawn = np.random.default_rng(0).permutation(len(rows))[:PAGE_ROWS]  # not the best ones
-    shown = [scoring.Explanation(predictions[i], model.schema.labels, settings.k) for i in drawn]
+    sizes = scoring.usual_sizes(model)
     if ranks.MAIN:
-        heading = f"{settings.method} on {title}: {len(shown)} test rows"
-        write_text(folder / runs.PAGE, scoring.page(heading, shown))
+        heading = f"{settings.method} on {title}"
+        write_text(folder / runs.PAGE, scoring.study_page(heading, predictions, model, sizes))
         write_json(folder / runs.METRICS, {"dataset": title, "train": speed, "test": figures})
         runs.tidy(folder)
 
@@ -64,7 +97,8 @@ def finish(model: Method, rows: list[Row], title: str, speed: dict, folder: Path
         "trained in {seconds:.0f} s, {examples_per_second:.1f} examples a second\n".format(**speed)
     )
     print(scoring.table(title, settings.method, figures, settings.k))
-    for explanation in shown[:3]:
+    for i in np.random.default_rng(0).permutation(len(rows))[:3]:  # not the best ones
+        explanation = scoring.Explanation(predictions[i], model.schema.labels, sizes)
         print("\n" + explanation.text(limit=100))
     print(f"\nmore in {folder / runs.PAGE}")
 

@@ -13,6 +13,7 @@ from hardware import ranks
 from settings import Settings
 
 WARM_UP = 0.1  # the share of the steps over which the learning rate rises; it then falls to 0
+CURVE = 4  # the fewest validations that draw a training curve
 
 
 class Schedule:
@@ -45,6 +46,11 @@ class Schedule:
 
     def ends_epoch(self, step: int) -> bool:
         return step % self.per_epoch == 0 or step == self.steps
+
+    def samples_curve(self, step: int) -> bool:
+        """A run of few epochs also validates in between, only for its log."""
+        gap = math.ceil(self.steps / CURVE)
+        return 5 <= gap < self.per_epoch and step % gap == 0
 
 
 def in_parts(rows: list[Row], tokens: int, ks: int) -> list[list[Row]]:

@@ -1,0 +1,146 @@
+"""The extractor's scores for a class, and the loss that teaches them."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import data
+import explain
+import refer
+import runs
+import score
+from baselines.explainers import gate_gradient
+from conftest import EXAMPLES, QUESTIONS, ROOT, gradients, refusal, results, rows_of, train_quickly
+from data import Example
+from explain import Explainer
+from formats import collate
+from scoring import pick_explainers, predict
+
+SHAPES = [(EXAMPLES, (2, 0)), (QUESTIONS, (1, 3))]
+
+
+def with_random_heads(run):
+    for head in (run.model.extractor.head, run.model.extractor.effect_head):
+        torch.nn.init.normal_(head.weight)
+    return run.model.eval()
+
+
+@pytest.mark.parametrize(("examples", "shape"), SHAPES)
+def test_the_loss_is_its_equation_row_by_row(make_run, monkeypatch, examples, shape):
+    run = make_run(shape=shape)
+    model = with_random_heads(run)
+    cuts = []
+    select = model.select
+    monkeypatch.setattr(model, "select", lambda *given: cuts.append(select(*given)) or cuts[-1])
+    rows = rows_of(run, examples)
+    batch = collate(rows)
+    found = model.effect_loss(model.extractor.rate(batch)[1], batch)
+
+    errors = []
+    for i, row in enumerate(rows):
+        alone = collate([row])
+        hidden = model.extractor.encoder(alone.ids, alone.types, alone.mask)
+        by_token = model.extractor.effect_head(hidden)
+        n = len(row.gold)
+        by_word = [
+            torch.cat(
+                [x[index == w].mean(0) for x, index in zip(by_token, alone.word_index, strict=True)]
+            )
+            for w in range(n)
+        ]
+        for cut in cuts:
+            r = cut[i : i + 1, :n]
+            actual = model.task(alone, r).softmax(1) - model.task(alone, 1 - r).softmax(1)
+            said = sum((e - e.mean()) * (1 if r[0, w] else -1) for w, e in enumerate(by_word))
+            errors.append((refer.EFFECT_SCALE * said / n - actual).square().sum())
+    assert len(cuts) == 4
+    torch.testing.assert_close(found, sum(errors) / len(errors))
+
+
+def test_it_teaches_the_extractor_alone_and_leaves_dropout_on(make_run):
+    run = make_run()
+    run.model.train().loss(collate(rows_of(run)))["effect"].backward()
+    assert gradients(run.model.extractor).any() and not gradients(run.model.task).any()
+    assert run.model.task.encoder.training
+
+
+@pytest.mark.parametrize("method", ["refer-paper", "unirex-dlm"])
+def test_the_papers_methods_have_one_head(make_run, method):
+    assert make_run(method=method).model.extractor.effect_head is None
+    assert "no use for --effect" in refusal(["--method", method, "--effect", "1"])
+
+
+@pytest.mark.parametrize("name", [None, "gate", "gxi", "ig", "loo"])
+@pytest.mark.parametrize(("examples", "shape"), SHAPES)
+def test_scores_are_for_the_predicted_class_and_never_the_gold(make_run, name, examples, shape):
+    run = make_run(shape=shape)
+    model = with_random_heads(run)
+    explainers = pick_explainers(model, name, steps=2)
+    same_text = [Example(examples[0].texts, c, None, examples[0].choices) for c in range(3)]
+    rows = rows_of(run, same_text)
+    first, *others = predict(model, rows, explainers)
+    for other in others:
+        assert other.ranking.scores == pytest.approx(first.ranking.scores, abs=1e-5)
+    for c in range(3):
+        (asked,) = predict(model, rows[:1], explainers, label=c)
+        assert np.allclose(asked.ranking.effects, first.ranking.effects, atol=1e-5) == (
+            c == first.label
+        )
+
+
+def test_it_alone_finds_the_word_for_and_the_word_against(tiny, keywords, tmp_path):
+    flags = "--plausibility 0 --estimator none --epochs 8".split()
+    explainer = Explainer(train_quickly(tmp_path, tiny, keywords, *flags))
+    assert results(tmp_path)["test"]["auprc"] > 0.95
+    text = "pilot nurse baker farmer singer tall old sad busy quiet"
+    why = [word.score for word in explainer(text).words]
+    why_not = [word.score for word in explainer(text, label="good").words]
+    assert np.argmax(why) == np.argmin(why_not) == 7 and why[7] > 0 > why_not[7]
+
+
+def test_it_finds_the_word_behind_a_choice(tiny, tmp_path):
+    rng = random.Random(0)
+    lines = []
+    for _ in range(400):
+        choices = rng.sample(["hot", "cold"], 2)
+        answer = rng.randrange(2)
+        words = rng.choices(data.PEOPLE, k=5)
+        words.insert(rng.randrange(6), f"*{choices[answer]}*")
+        row = {"question": " ".join(words), "choices": choices, "answer": "AB"[answer]}
+        lines.append(json.dumps(row))
+    (file := tmp_path / "a.jsonl").write_text("\n".join(lines))
+    flags = "--plausibility 0 --epochs 10 --lr 5e-3 --batch-size 16".split()
+    test = results(train_quickly(tmp_path / "run", tiny, str(file), *flags))["test"]
+    assert test["accuracy"] > 0.9 and test["auprc"] > 0.9
+
+
+def test_a_run_that_found_no_highlights_scores_the_same_once_loaded(tiny, tmp_path):
+    flags = ["--highlights", "0", "--max-steps", "5", "--eval-size", "9"]
+    folder = train_quickly(tmp_path / "run", tiny, "toy", *flags)
+    assert runs.load(folder).model.settings.plausibility > 0
+    score.main([folder, *flags[-2:], "--dtype", "float32", "--out", str(tmp_path / "a.json")])
+    assert json.loads((tmp_path / "a.json").read_text()) == results(folder)["test"]
+
+
+@pytest.mark.parametrize(("examples", "shape"), SHAPES)
+def test_the_gate_explainer_is_the_slope_of_a_small_step(make_run, examples, shape):
+    run = make_run(shape=shape)
+    model = run.model.eval().double()
+    batch = collate(rows_of(run, examples[:2]))
+    found = gate_gradient(model, batch)
+    assert found.abs().max() > 1e-3
+    for i, w in batch.words.nonzero().tolist():
+        step = torch.zeros(batch.words.shape, dtype=torch.double)
+        step[i, w] = 1e-4
+        up, down = (
+            model.task(batch, 1 + s).log_softmax(1)[i, batch.labels[i]] for s in (step, -step)
+        )
+        assert found[i, w].item() == pytest.approx((up - down).item() / 2e-4, abs=1e-5)
+
+
+def test_t5_has_no_gate():
+    argv = [ROOT / "tests/runs/format-2-pte", "a", "b", "--explainer", "gate"]
+    assert "which T5 lacks" in refusal(argv, explain)
