@@ -19,8 +19,8 @@ S sequences (B, or in multiple choice B * C).
 
 A `Batch` has, for each token (S, T): `ids`, `types`, `mask` (False on padding) and `word_index`;
 for each word (B, W): `words` (False on padding) and `gold` (True where people highlighted it);
-and `labels` (B,). `to_words` and `to_tokens` carry values between the two. Its `rows` are the
-examples before padding, and `step` is all the rows of the step, which may run as several batches.
+and `labels` (B,). `to_words`, `to_classes` and `to_tokens` carry values between the two. Its `rows`
+are the examples before padding, and `step` is all the rows of the step, which may run in parts.
 """
 
 import copy
@@ -48,7 +48,7 @@ class REFER(Method):
 
     def build(self, encoder: Encoder) -> None:
         self.task = TaskModel(encoder, self.schema.outputs)
-        by_class = self.settings.faithfulness and self.settings.effect
+        by_class = self.settings.faithfulness > 0 and self.settings.effect > 0
         self.extractor = Extractor(copy.deepcopy(encoder), self.schema.outputs if by_class else 0)
         estimator = ESTIMATORS[self.settings.estimator]
         self.aimle = estimator(
@@ -68,8 +68,10 @@ class REFER(Method):
 
         on_whole = self.ce(self.task(batch), batch)  # (B,)
         task = mean(on_whole, batch)  # eq. 5.1
-        marks, effects = self.extractor.rate(batch)  # (B, W), (B, C, W)
-        scores = marks if effects is None else self.blend(marks, effects, batch.labels).scores
+        marks, effects = self.extractor.rate(batch)  # (B, W) and (B, C, W): see `Extractor`
+        scores = marks  # all that the paper's extractor has
+        if effects is not None:
+            scores = self.blend(marks, effects, batch.labels).scores
 
         # Both hinges measure from the loss on x. Here we depart from the paper, and hold that
         # still: otherwise sufficiency is also won by doing worse on x, which trains against the

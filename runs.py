@@ -115,6 +115,8 @@ def configure(**given: Any) -> Settings:
     settings = resolve(**{**method.defaults, **method.fixed, **given})
     if settings.highlights != 1 and not settings.plausibility:
         raise UserError("--highlights does nothing while --plausibility is 0; leave it out")
+    if settings.effect not in (0, Settings.effect) and not settings.faithfulness:
+        raise UserError("--effect does nothing while --faithfulness is 0; leave it out")
     if settings.estimator not in ("aimle", "none") and not settings.faithfulness:
         raise UserError("--estimator does nothing while --faithfulness is 0; leave it out")
     return settings

@@ -80,12 +80,12 @@ class Settings:
     device: str = setting("auto", "cpu, cuda, cuda:N or mps")
     dtype: str = setting("auto", "bfloat16 where the hardware has it", choices=DTYPES)
     compile: bool = setting(False, "compile the encoder's layers, for CUDA", action="store_true")
-    save_every: int = setting(500, "steps between checkpoints; each validation writes one too", 1)
+    save_every: int = setting(500, "steps between checkpoints; each epoch writes one too", 1)
 
     # These have no flag: edit them here, or pass them to `resolve`. A new one needs `setting` too.
     patience: int = setting(2, paper=5)  # stop after so many validations in a row with no new best
     layer_decay: float = setting(0.75, paper=1.0)  # a layer's share of the lr of the one above it
-    unguided_lr: float = setting(0.25, paper=1.0)  # the extractor's share of lr with no highlights
+    unguided_lr: float = setting(0.25, paper=1.0)  # the extractor's share of lr with AIMLE alone
     smoothing: float = setting(0.1, paper=0.0)  # of the labels: few rows breed overconfidence
     dropout: float = setting(0.1)
     noise: float = setting(0.5)  # the scale of AIMLE's Gumbel noise

@@ -1,10 +1,13 @@
-"""The numbers in docs/method.md: one e-SNLI test row through `REFER.loss` and back, with AIMLE's
-noise but no dropout.
+"""The numbers in docs/method.md: one e-SNLI test row through `REFER.loss` and back.
 
 python experiments/walkthrough.py runs/measure/esnli-small
+
+AIMLE has its noise, but there is no dropout. The same task model then teaches a new extractor,
+with no highlights and no effect loss.
 """
 
 import sys
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -14,24 +17,24 @@ import clone  # noqa: F401
 
 import data
 import runs
-from aimle import TopK, top_k_percent
+from aimle import TopK
 from formats import collate
 from record import record
-from refer import REFER
+from refer import EFFECT_SCALE, REFER
 from scoring.report import columns
+from train import Trainer
 
-# Short, and one on which the extractor errs, so that both faithfulness losses have something to
-# teach it.
 TEXTS = ("Asian people about to perform animal balloons.", "people make balloons")
+STEPS = 40  # of the new extractor, on that one row
 
 
 def follow(run: runs.Run, example: data.Example) -> dict[str, Any]:
-    """What the real loss and its backward pass compute on the way, seen by wrapping two of their
-    functions.
-    """
-    model, batch = run.model, collate(run.encode([example], "the example"))
+    """What the real loss and its backward pass compute, seen by wrapping two of their functions."""
+    model = run.model.eval()
     assert isinstance(model, REFER)
-    aimle, beta = model.aimle.train(), model.aimle.beta.clone()
+    batch = collate(run.encode([example], "the example"))
+    aimle = model.aimle.train()
+    beta = aimle.beta.clone()
     seen: list[Any] = []
 
     def backward(ctx: Any, g: torch.Tensor, real: Any = TopK.backward) -> Any:
@@ -46,51 +49,68 @@ def follow(run: runs.Run, example: data.Example) -> dict[str, Any]:
     ):
         terms = model.loss(batch)
         terms["loss"].backward()
-    scores, noisy, words, k, g, gradient = seen
+    model.zero_grad()
     aimle.beta.copy_(beta)  # the backward pass adapted it
+
+    scores, noisy, words, k, g, gradient = seen
     step = aimle.step(scores, words, g).detach()
-    r, better, worse = (
-        top_k_percent(noisy + sign * step * g, words, k).int() for sign in (0, -1, 1)
-    )
+    r = model.select(noisy, words, k)
     by_word = {
         "gold": batch.gold.int(),
         "s": scores,
         "s + noise": noisy,
         "r": r,
         "g": g,
-        "better": better,
+        "better": model.select(noisy - step * g, words, k),
+        "worse": model.select(noisy + step * g, words, k),
+        "dL/ds": gradient,
     }
-    by_word |= {"worse": worse, "dL/ds": gradient}
-    logits = dict(
-        zip(("x", "r", "rest"), (call.args[0] for call in ce.call_args_list), strict=True)
-    )
-    return {
-        "words": {"word": " ".join(example.texts).split()}
-        | {name: x[0].tolist() for name, x in by_word.items()},
-        "passes": {
-            name: [*x.softmax(1)[0].tolist(), model.ce(x, batch).item()]
-            for name, x in logits.items()
-        },
+    passes = {}
+    for name, call in zip(("x", "r", "rest"), ce.call_args_list, strict=True):
+        logits = call.args[0]
+        passes[name] = [*logits.softmax(1)[0].tolist(), model.ce(logits, batch).item()]
+    found: dict[str, Any] = {
+        "passes": passes,
         "terms": {name: term.item() for name, term in terms.items()},
         "aimle": {"beta": beta.item(), "lambda": step.item(), "norm of g": g.norm().item()},
     }
 
+    marks, effects = model.extractor.rate(batch)
+    if effects is not None:
+        by_word |= {"marks": marks, "effect": effects[:, example.label]}
+        found["said of r"] = (EFFECT_SCALE * (effects[0] * (2 * r - 1)).mean(1)).tolist()
+    named = {name: values[0].tolist() for name, values in by_word.items()}
+    return found | {"words": {"word": " ".join(example.texts).split()} | named}
+
+
+def unguided(run: runs.Run, example: data.Example) -> dict[str, Any]:
+    """Before and after AIMLE alone has taught a new extractor, for a task model that stays."""
+    new = runs.new(replace(run.model.settings, plausibility=0.0, effect=0.0), run.labels)
+    new.model.task.load_state_dict(run.model.task.state_dict())
+    before = follow(new, example)
+    new.model.stage = "extractor"
+    trainer = Trainer(new.model)
+    for _ in range(STEPS):
+        trainer.step(new.encode([example], "the example"), new.model.settings.lr)
+    return {"before": before, "after": follow(new, example)}
+
+
+def show(title: str, found: dict[str, Any], labels: tuple[str, ...]) -> None:
+    def table(headings: list[str], rows: Any) -> str:
+        return columns([headings, *([name, *(f"{x:.3g}" for x in row)] for name, row in rows)])
+
+    (_, words), *by_word = found["words"].items()
+    print(table([title, *words], by_word), end="\n\n")
+    print(table(["input", *labels, "CE"], found["passes"].items()), end="\n\n")
+    print({name: found[name] for name in found if name not in ("words", "passes")}, end="\n\n")
+
 
 def main() -> None:
     run = runs.load(sys.argv[1] if len(sys.argv) == 2 else sys.exit(__doc__), "cpu", "float32")
-    found = follow(
-        run, next(e for e in data.load_test("esnli-small", run.labels) if e.texts == TEXTS)
-    )
-    (heading, words), *by_word = found["words"].items()
-    for headings, rows in (
-        ([heading, *words], by_word),
-        (["input", *run.labels, "CE"], found["passes"].items()),
-    ):
-        print(
-            columns([headings, *([name, *(f"{x:.3g}" for x in row)] for name, row in rows)]),
-            end="\n\n",
-        )
-    print(found["terms"], found["aimle"], sep="\n")
+    example = next(e for e in data.load_test("esnli-small", run.labels) if e.texts == TEXTS)
+    found = {"trained": follow(run, example)} | unguided(run, example)
+    for title, each in found.items():
+        show(title, each, run.labels)
     record("walkthrough", "cpu", found)
 
 

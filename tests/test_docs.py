@@ -151,6 +151,10 @@ def test_the_walkthrough_follows_the_equations_of_its_page(nli_run, toy):
     assert step == pytest.approx(found["aimle"]["lambda"], rel=1e-4)
     assert gradient == pytest.approx((worse - better) / (2 * step), rel=1e-4)
 
+    lesson = walkthrough.unguided(runs.load(nli_run, "cpu", "float32"), toy.test[0])
+    assert lesson["before"]["passes"]["x"] == lesson["after"]["passes"]["x"]
+    assert lesson["before"]["words"]["s"] != lesson["after"]["words"]["s"]
+
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):

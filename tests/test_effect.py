@@ -141,6 +141,10 @@ def test_the_gate_explainer_is_the_slope_of_a_small_step(make_run, examples, sha
         assert found[i, w].item() == pytest.approx((up - down).item() / 2e-4, abs=1e-5)
 
 
+def test_the_weight_is_refused_where_it_would_do_nothing():
+    assert "--effect does nothing" in refusal(["--faithfulness", "0", "--effect", "1"])
+
+
 def test_t5_has_no_gate():
     argv = [ROOT / "tests/runs/format-2-pte", "a", "b", "--explainer", "gate"]
     assert "which T5 lacks" in refusal(argv, explain)
