@@ -203,7 +203,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         if args.html:
             write_text(args.html, scoring.page(Path(args.file or args.run).name, kept))
         if args.csv:
-            write_text(args.csv, scoring.as_csv(kept, explainer.run.model.schema.shape.texts))
+            texts = explainer.run.model.schema.shape.texts
+            write_text(args.csv, scoring.as_csv(kept, texts, args.label is not None))
 
 
 if __name__ == "__main__":

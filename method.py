@@ -58,7 +58,7 @@ class Method(nn.Module):
         raise NotImplementedError
 
     def select(self, scores: Tensor, words: Tensor, percent: float | Tensor) -> Tensor:
-        """The rationale, (B, W) of 0 and 1. Training, scoring and explaining all choose by this."""
+        """Which k% of the words are the rationale, as (B, W) of 0 and 1. Every use comes here."""
         return top_k_percent(scores, words, percent)
 
     def answer(self, batch: Batch) -> Answer:

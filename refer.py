@@ -70,7 +70,7 @@ class REFER(Method):
         task = mean(on_whole, batch)  # eq. 5.1
         marks, effects = self.extractor.rate(batch)  # (B, W) and (B, C, W): see `Extractor`
         scores = marks  # all that the paper's extractor has
-        if effects is not None:
+        if effects is not None:  # for the gold label here, and in use for the predicted one
             scores = self.blend(marks, effects, batch.labels).scores
 
         # Both hinges measure from the loss on x. Here we depart from the paper, and hold that

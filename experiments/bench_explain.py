@@ -19,7 +19,7 @@ import runs
 from formats import collate
 from hardware import autocast
 from scoring import pick_explainers, predict
-from settings import Settings
+from settings import AUTO, Settings
 from timing import race
 
 ROWS, STEPS = 16, 50
@@ -57,6 +57,7 @@ def bench(settings: Settings) -> dict[str, Any]:
                     batch.ids, blank, target, others, STEPS, internal_batch_size=internal
                 )
 
+    own = pick_explainers(run.model)
     jobs: dict[str, Any] = {
         "captum, one at a time": (partial(captum, 1, None), rows),
         "captum, 2 examples by 100": (partial(captum, 2, 100), rows),
@@ -65,7 +66,9 @@ def bench(settings: Settings) -> dict[str, Any]:
             partial(predict, run.model, rows, pick_explainers(run.model, "ig", STEPS)),
             rows,
         ),
-        "REFER's extractor": (partial(predict, run.model, many, pick_explainers(run.model)), many),
+        "REFER's extractor": (partial(predict, run.model, many, own), many),
+        # explain.py's default. Untrained, the search starts from one word, which is its slowest.
+        "the same, sized and checked": (partial(predict, run.model, many, own, [AUTO]), many),
     }
     seconds = race({name: job for name, (job, _) in jobs.items()}, settings)
     speed = {
@@ -74,5 +77,5 @@ def bench(settings: Settings) -> dict[str, Any]:
     }
     print(f"explaining e-SNLI test rows: {settings.encoder}, {STEPS} steps")
     for name, value in speed.items():
-        print(f"  {name:26} {value:9.1f} words/s")
+        print(f"  {name:28} {value:9.1f} words/s")
     return {"encoder": settings.encoder, "steps": STEPS, "words_per_second": speed}

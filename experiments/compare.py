@@ -4,23 +4,24 @@ python experiments/compare.py runs/a runs/b runs/c
 python experiments/compare.py runs/top-k-* runs/span-* --plot curves.png
 
 Runs that differ only in their seed share a row, of mean ± standard deviation. A change to the code
-is no setting, so a row also needs one folder name, but for a number at its end.
+is no setting, so a row also needs one folder name, but for a number at its end, and no seed twice.
 """
 
 import json
 import re
 from collections import defaultdict
 from dataclasses import asdict
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib.figure import Figure
+lazy from matplotlib.figure import Figure
 
 import clone  # noqa: F401
 
 import runs
-from files import UserError, command, reading
+from files import UserError, command, notice, reading
 from scoring.report import columns
 from settings import make_parser
 
@@ -40,7 +41,8 @@ NOT_CHOSEN = ("seed", "threshold", "old_labels", *runs.MAY_CHANGE)  # these do n
 
 
 class Finished(NamedTuple):
-    name: str
+    folder: Path
+    seed: int
     settings: dict[str, Any]
     test: dict[str, Any]
     log: list[dict[str, Any]]
@@ -53,18 +55,26 @@ def read(folder: Path) -> Finished:
     with reading(folder, runs.RESTORE):
         test = json.loads((folder / runs.METRICS).read_text())["test"]
         log = list(map(json.loads, (folder / runs.LOG).read_text().splitlines()))
-    name = re.sub(r"[-_]?(seed)?[-_]?\d+$", "", folder.resolve().name) or folder.resolve().name
-    return Finished(name, {k: v for k, v in settings.items() if k not in NOT_CHOSEN}, test, log)
+    chosen = {name: value for name, value in settings.items() if name not in NOT_CHOSEN}
+    return Finished(folder, settings["seed"], chosen, test, log)
 
 
 def grouped(found: list[Finished]) -> dict[str, list[Finished]]:
     """By name, and by the settings that are not the same in all."""
     first = found[0].settings
     differing = [key for key in first if any(run.settings[key] != first[key] for run in found)]
-    groups = defaultdict(list)
+    alike = defaultdict(list)
     for run in found:
-        changes = [f"{key}={run.settings[key]}" for key in differing]
-        groups[" ".join([run.name, *changes])].append(run)
+        name = re.sub(r"[-_/]?(seed)?[-_]?\d+$", "", run.folder.as_posix())
+        changes = "".join(f" {key}={run.settings[key]}" for key in differing)
+        alike[name, changes].append(run)
+
+    groups = {}
+    for (name, changes), group in alike.items():
+        if len({run.seed for run in group}) == len(group) > 1:
+            groups[name + changes] = group
+        else:  # one seed twice means that the code differed
+            groups |= {run.folder.as_posix() + changes: [run] for run in group}
     return groups
 
 
@@ -116,6 +126,8 @@ def main(argv: list[str] | None = None) -> None:
         folders = [path for path in args.runs if not path.is_file()]  # runs/* has the plot too
         groups = grouped(list(map(read, folders or args.runs)))
         print(table(groups))
+        if not find_spec("matplotlib"):
+            return notice("for the training curves, pip install matplotlib")
         plot(groups, args.plot)
         print(f"\ncurves in {args.plot}")
 

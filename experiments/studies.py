@@ -28,6 +28,7 @@ class Run:
     estimator: str = "aimle"
     highlights: float = 1.0
     seed: int = 0
+    effect: float | None = None
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -263,9 +264,11 @@ def comparison(size: str, title: str, task: str) -> Study:
 
 ABLATIONS = {
     (method, guided, estimator): [
-        Run("esnli", method, a_f, a_p if guided else 0, estimator, seed=s) for s in range(3)
+        Run("esnli", method, a_f, a_p if guided else 0, estimator, seed=s, effect=effect)
+        for s in range(3)
     ]
-    for method, a_f, a_p in (("refer", None, None), ("refer-paper", 1, 1))
+    # With no effect loss, so that the estimator is all that carries faithfulness to the extractor.
+    for method, a_f, a_p, effect in (("refer", None, None, 0), ("refer-paper", 1, 1, None))
     for guided, estimator in product((False, True), ("aimle", "none"))
 }
 
@@ -342,7 +345,7 @@ def weights(results: Results, figure: Path) -> str:
     )
     slow = results(GRID[0])["settings"]["unguided_lr"]
     note = (
-        "These are validation rows, at k = 50. At plausibility 0 "
+        "These are validation rows, at k = 50. Where AIMLE alone teaches it, "
         f"the extractor has {slow:.0%} of its lr."
     )
     return "\n\n".join([table([label, *HEADINGS, *RANDOM], rows), f"{note} {UNTRAINED}", picture])

@@ -12,7 +12,7 @@ lazy import runs
 
 OUTPUTS = frozendict(  # how the file of each flag begins
     html=rb'<!doctype html>\n<html lang="en"><meta charset',
-    csv=rb"\xef\xbb\xbfid,text,(text_pair,)?prediction,probability,rationale\r\n",
+    csv=rb"\xef\xbb\xbfid,text,(text_pair,)?prediction,probability,rationale(,explained)?\r\n",
     out=rb'{\n  "rows": ',
     eraser=rb'{"annotation_id": .*"soft_rationale_predictions"',
 )

@@ -138,6 +138,17 @@ def predict_batch(
     return predictions
 
 
+def score_words(
+    model: Method, batch: Batch, explainer: Explainer, is_predicted: Tensor
+) -> tuple[Tensor, Tensor | None]:
+    """What to rank by, (B, W), and if the ranking is for a class, each word's effect on it."""
+    found = explainer.rank(model, batch)
+    if not isinstance(found, Signed):
+        return found, found if explainer.signed else None
+    # People mark the reasons for the right answer, which say nothing of another class.
+    return found.scores.where(is_predicted[:, None], found.effects), found.effects
+
+
 def rank(
     model: Method,
     batch: Batch,
@@ -152,21 +163,27 @@ def rank(
     source = batch if explainer.is_control else answer.seen
     predicted = answer.logits.argmax(1)
     explained = predicted if label is None else torch.full_like(predicted, label)
+    is_predicted = explained == predicted
     source = replace(source, labels=explained)
 
-    scores = answer.scores if selects else explainer.rank(model, source)
-    effects = scores if explainer.signed else None
-    if isinstance(scores, Signed):
-        # People mark the reasons for the right answer, which say nothing of another class.
-        effects = scores.effects
-        scores = scores.scores.where((explained == predicted)[:, None], effects)
+    if selects:
+        scores, effects = answer.scores, None
+    else:
+        scores, effects = score_words(model, source, explainer, is_predicted)
     if label is not None and effects is None:
         raise UserError("this ranking is for no class, so --label needs --explainer gate or loo")
 
     gaps = torch.stack(explainer.gap(model, source, scores), 1).tolist() if explainer.gap else None
     read = source.to_words(source.mask.float(), "sum") > 0  # (B, W)
+    of_read = scores.where(read, -torch.inf)
     if not selects:
-        scores = scores.where(read, -torch.inf)
+        scores = of_read
+
+    def choose(k: Any) -> Tensor:
+        if k != AUTO:
+            return model.select(scores, batch.words, k) * scores.isfinite()
+        threshold = model.settings.threshold if explainer is OWN else None
+        return as_many_as_needed(model, source, of_read, is_predicted, threshold)
 
     def classify(r: Tensor) -> list[Tensor]:
         """The logits on x, on r, and on the rest."""
@@ -179,12 +196,7 @@ def rank(
     cut = {}
     last = None
     for k in in_order({*cuts, *model.settings.k}):
-        percent: Any = k
-        if k == AUTO:
-            threshold = model.settings.threshold if explainer is OWN else None
-            reader = replace(batch, labels=explained) if selects else source
-            percent = as_many_as_needed(model, reader, scores, explained == predicted, threshold)
-        r = model.select(scores, batch.words, percent) * scores.isfinite()
+        r = choose(k)
         selected[k] = r.bool().cpu().numpy()
         if k in cuts:
             if last is None or not r.equal(last):  # in a short text, 1% and 5% are the same word

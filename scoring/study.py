@@ -66,18 +66,19 @@ def telling_words(predictions: list[Prediction], labels: Sequence[str]) -> str:
         values = p.ranking.scores if p.ranking.effects is None else p.ranking.effects
         read = np.where(np.isfinite(p.ranking.scores), values, -np.inf)
         words = [word[0] for text in p.row.example.words for word in text]
-        best: dict[str, float] = {}  # a word counts once in a row
+        in_row = defaultdict(list)  # a word counts once in a row
         for word, value in zip(words, p.row.untruncated(read, -np.inf), strict=True):
-            word = word.lower().strip(string.punctuation) or word
-            best[word] = max(value, best.get(word, -np.inf))
-        for word, value in best.items():
             if value > -np.inf:
-                found[p.label][word].append(value)
+                in_row[word.lower().strip(string.punctuation) or word].append(value)
+        for word, each in in_row.items():
+            found[p.label][word].append(sum(each) / len(each))
 
     lines = []
     for label, by_word in zip(labels, found, strict=True):
         means = {word: np.mean(xs) for word, xs in by_word.items() if len(xs) >= LEAST_COUNT}
         top = sorted(means, key=lambda word: -means[word])[:WORDS]
+        if predictions[0].ranking.effects is not None:
+            top = [word for word in top if means[word] > 0]
         listed = [
             f"{safe(w)}&nbsp;<small>{means[w]:.2f}&nbsp;×{len(by_word[w])}</small>" for w in top
         ]

@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator, Sequence
 from html import escape
 from itertools import groupby
-from statistics import median
 from typing import NamedTuple
 
 from files import printable
@@ -49,20 +48,18 @@ def named(result: Result, label: str) -> str:
 def by_text(words: list[Word]) -> list[list[tuple[str, Word, float]]]:
     """Each text's words, with any space before each, and its heat in this example.
 
-    That is its score, from 0 to 1; or if it speaks against the class, its effect, from 0 to -1.
+    That is from 0 to 1 by its score, or down to -1 by its effect if that is against the class.
     """
-    effects = [word.effect for word in words if word.effect is not None] or [0.0]
-    usual = min(0, median(effects))  # where the whole text is against a class, some words are more
     scores = [word.score for word in words if word.score is not None] or [0.0]
-    low = min(scores)
-    spread = max(scores) - low or 1
-    strongest = max(map(abs, scores + effects)) or 1
+    effects = [word.effect for word in words if word.effect is not None]
+    low = 0 if effects else min(scores)  # only a ranking for a class has a true zero
+    spread = max(abs(value - low) for value in scores + effects) or 1
     texts: list[list[tuple[str, Word, float]]] = [[] for _ in range(words[-1].segment + 1)]
     for word in words:
         text = texts[word.segment]
         gap = " " if text and text[-1][1].end < word.start else ""
-        heat = 0 if word.score is None else (word.score - low) / spread
-        effect = ((word.effect or 0) - usual) / strongest
+        heat = 0 if word.score is None else max(0, word.score - low) / spread
+        effect = (word.effect or 0) / spread
         text.append((gap, word, effect if effect < -AGAINST else heat))
     return texts
 
@@ -222,21 +219,22 @@ def as_cell(text: str) -> str:
     return "'" + text if is_formula else text
 
 
-def as_csv(shown: Sequence[Explanation | Unread], texts: int) -> str:
+def as_csv(shown: Sequence[Explanation | Unread], texts: int, says_class: bool) -> str:
     """A row for each result. The BOM tells a spreadsheet that it is UTF-8."""
+    text_columns = ["text", "text_pair"][:texts]
+    columns = ["id", *text_columns, "prediction", "probability", "rationale"]
+    if says_class:  # the rationale may be for another class than the prediction
+        columns.append("explained")
     file = io.StringIO()
     writer = csv.writer(file)
-    text_columns = ["text", "text_pair"][:texts]
-    writer.writerow(["id", *text_columns, "prediction", "probability", "rationale"])
+    writer.writerow(columns)
     for result in shown:
-        cells = [result.id or ""]
+        cells = [result.id or ""] + [""] * len(columns)
         if isinstance(result, Result):
             probability = f"{result.probabilities[result.label]:.4f}"
             rationale = " | ".join(result.rationale) if result.ks else result.sentence or ""
-            cells += [*result.texts, result.label, probability, rationale]
-        else:
-            cells += [""] * (texts + 3)
-        writer.writerow(map(as_cell, cells))
+            cells[1:] = [*result.texts, result.label, probability, rationale, result.explained]
+        writer.writerow(map(as_cell, cells[: len(columns)]))
     return "\ufeff" + file.getvalue().encode(errors="replace").decode()
 
 

@@ -95,6 +95,22 @@ def test_a_word_against_has_its_own_colour_and_class(keyword_run):
     assert re.search(r'class="against"[^>]*>sad<', result._repr_html_())
 
 
+def test_a_class_that_no_word_speaks_for_gets_none(keyword_run, tmp_path, capsys):
+    flags = ["--label", "good", "--explainer", "loo", "--csv", tmp_path / "a.csv"]
+    assert records(capsys, keyword_run, "sad", *flags)[0]["rationale"] == []
+    header, row = (tmp_path / "a.csv").read_text().split()
+    assert header.endswith("rationale,explained") and row.endswith(",,good")
+
+
+@pytest.mark.parametrize("method", ["fresh", "a2r"])
+def test_auto_stays_within_what_the_model_read(make_run, toy, method):
+    run = make_run(method=method, k=(30,))
+    run.model.settings = replace(run.model.settings, threshold=-99.0)
+    rows = rows_of(run, toy.test[:9])
+    for p in scoring.test(run.model, rows, scoring.pick_explainers(run.model)):
+        assert (p.ranking.selected["auto"] == p.ranking.selected[30]).all()
+
+
 def test_labels_that_cannot_be_explained(keyword_run):
     assert "none of bad, good" in refusal([keyword_run, SAD, "--label", "fine"], explain)
     old = [ROOT / "tests/runs/format-1", "a", "b", "--label", "neutral"]
@@ -165,18 +181,26 @@ def test_every_method_logs_its_task_loss(make_run, tiny, tiny_t5, toy, method):
         assert run.model.loss(collate(rows_of(run, toy.train[:2])))["task"] > 0
 
 
-def test_runs_are_compared_over_their_seeds(tiny, tmp_path, capsys):
+def test_runs_are_compared_over_their_seeds(tiny, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     short = ["--max-steps", "20", "--batch-size", "2", "--eval-size", "20"]
-    names = {"a-0": ["--seed", "0"], "a-1": ["--seed", "1"], "a-2": ["--k", "20"], "b": []}
-    folders = [train_quickly(tmp_path / n, tiny, "toy", *short, *names[n]) for n in names]
+    names = {
+        "a-0": ["--seed", "0"],
+        "a-1": ["--seed", "1"],
+        "a-2": ["--k", "20"],
+        "b": [],
+        "b-2": [],
+    }
+    folders = [train_quickly(n, tiny, "toy", *short, *names[n]) for n in names]
     assert [line["step"] for line in log(folders[0]) if "val" in line] == [5, 10, 15, 20]
     capsys.readouterr()
     compare.main([*folders, "--plot", str(tmp_path / "a.png")])
     lines = capsys.readouterr().out.splitlines()
-    assert [line.split()[:3] for line in lines[1:4]] == [
+    assert [line.split()[:3] for line in lines[1:5]] == [
         ["a", "k=(50,)", "2"],
-        ["a", "k=(20,)", "1"],
+        ["a-2", "k=(20,)", "1"],
         ["b", "k=(50,)", "1"],
+        ["b-2", "k=(50,)", "1"],
     ]
     comps = [results(folder)["test"]["comp"] for folder in folders[:2]]
     assert f"{np.mean(comps):.3f} ± {abs(comps[0] - comps[1]) / 2**0.5:.3f}" in lines[1]

@@ -70,7 +70,8 @@ def choose_threshold(model: Method, rows: list[Row], folder: Path) -> None:
         lowest, highest = np.percentile(every_score, [1, 99.9])
         candidates = np.linspace(lowest, highest, 50)
         f1s = [metrics.token_f1([p.ranking.scores > t for p in marked], gold) for t in candidates]
-        threshold = np.quantile(candidates[f1s == np.max(f1s)], 0.5, method="lower")
+        best = candidates[np.equal(f1s, max(f1s))]
+        threshold = best[len(best) // 2]  # of several, the middle one
     else:  # the most faithful one, less the share of the words that it takes
         by_k = scoring.overall(predictions, model)["by_k"]
         k = max(AUTO_KS, key=lambda k: by_k[str(k)]["comp"] - by_k[str(k)]["suff"] - k / 100)
