@@ -22,10 +22,9 @@ from formats import collate
 from record import record
 from refer import EFFECT_SCALE, REFER
 from scoring.report import columns
-from train import Trainer
 
-TEXTS = ("Asian people about to perform animal balloons.", "people make balloons")
-STEPS = 40  # of the new extractor, on that one row
+# Short, and one on which the extractor errs, so that both faithfulness losses can teach it.
+TEXTS = ("People walk outside 'The Tempe Bar'.", "People move around outside.")
 
 
 def follow(run: runs.Run, example: data.Example) -> dict[str, Any]:
@@ -83,16 +82,12 @@ def follow(run: runs.Run, example: data.Example) -> dict[str, Any]:
     return found | {"words": {"word": " ".join(example.texts).split()} | named}
 
 
-def unguided(run: runs.Run, example: data.Example) -> dict[str, Any]:
-    """Before and after AIMLE alone has taught a new extractor, for a task model that stays."""
+def unguided(run: runs.Run) -> runs.Run:
+    """Its task model and AIMLE's tuned step, with a new extractor that only AIMLE will teach."""
     new = runs.new(replace(run.model.settings, plausibility=0.0, effect=0.0), run.labels)
-    new.model.task.load_state_dict(run.model.task.state_dict())
-    before = follow(new, example)
-    new.model.stage = "extractor"
-    trainer = Trainer(new.model)
-    for _ in range(STEPS):
-        trainer.step(new.encode([example], "the example"), new.model.settings.lr)
-    return {"before": before, "after": follow(new, example)}
+    for name in ("task", "aimle"):
+        new.model.get_submodule(name).load_state_dict(run.model.get_submodule(name).state_dict())
+    return new
 
 
 def show(title: str, found: dict[str, Any], labels: tuple[str, ...]) -> None:
@@ -108,7 +103,7 @@ def show(title: str, found: dict[str, Any], labels: tuple[str, ...]) -> None:
 def main() -> None:
     run = runs.load(sys.argv[1] if len(sys.argv) == 2 else sys.exit(__doc__), "cpu", "float32")
     example = next(e for e in data.load_test("esnli-small", run.labels) if e.texts == TEXTS)
-    found = {"trained": follow(run, example)} | unguided(run, example)
+    found = {"trained": follow(run, example), "unguided": follow(unguided(run), example)}
     for title, each in found.items():
         show(title, each, run.labels)
     record("walkthrough", "cpu", found)

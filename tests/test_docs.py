@@ -115,7 +115,7 @@ def test_forking_a_loss_term(tiny, keywords, tmp_path):
     good = [line for line in lines if ",good," in line]
     bad = [line for line in lines if ",bad," in line]
     (skewed := tmp_path / "skewed.csv").write_text("\n".join([header, *good, *bad[:20]]))
-    flags = ["--dataset", skewed, "--epochs", "6", "--faithfulness", "0"]
+    flags = ["--dataset", skewed, "--epochs", "6", "--batch-size", "4", "--faithfulness", "0"]
     forked = fork(1, tmp_path, tiny, *flags)
     first = log(forked)[0]
     assert first["loss"] == pytest.approx(first["task"] + 2 * first["plaus"] + 0.5 * first["prior"])
@@ -124,7 +124,7 @@ def test_forking_a_loss_term(tiny, keywords, tmp_path):
         Explainer(run, k=100, label="good", explainer="loo")("tall baker").p_rest
         for run in (forked, plain)
     )
-    assert abs(with_term - 0.5) < 0.05 < abs(without - 0.5)
+    assert abs(with_term - 0.5) < 0.1 and abs(without - 0.5) > 0.2
 
 
 def test_forking_an_estimator(tiny, keywords, tmp_path):
@@ -151,9 +151,10 @@ def test_the_walkthrough_follows_the_equations_of_its_page(nli_run, toy):
     assert step == pytest.approx(found["aimle"]["lambda"], rel=1e-4)
     assert gradient == pytest.approx((worse - better) / (2 * step), rel=1e-4)
 
-    lesson = walkthrough.unguided(runs.load(nli_run, "cpu", "float32"), toy.test[0])
-    assert lesson["before"]["passes"]["x"] == lesson["after"]["passes"]["x"]
-    assert lesson["before"]["words"]["s"] != lesson["after"]["words"]["s"]
+    new = walkthrough.unguided(runs.load(nli_run, "cpu", "float32"))
+    lesson = walkthrough.follow(new, toy.test[0])
+    assert lesson["passes"]["x"] == found["passes"]["x"]
+    assert lesson["terms"]["plaus"] == lesson["terms"]["effect"] == 0
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -145,7 +145,11 @@ def test_compiling_stops_after_the_first_steps_and_changes_nothing(make_run, toy
                 for e in toy.train[:size]
             ],
         )
-        assert trainers[0].step(rows, 1e-4) == pytest.approx(trainers[1].step(rows, 1e-4), abs=1e-4)
+        records = []
+        for trainer in trainers:
+            torch.manual_seed(size)  # the same random cuts
+            records.append(trainer.step(rows, 1e-4))
+        assert records[0] == pytest.approx(records[1], abs=1e-4)
         counts.append(counter.frame_count)
     assert 0 < counts[1] == counts[-1] <= 8
 

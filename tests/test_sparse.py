@@ -199,7 +199,7 @@ def test_faithfulness_reaches_the_extractor_through_sparse_attention(
         pytest.skip("needs a GPU")
     folder = shutil.copytree(big_bird, tmp_path / "big_bird")
     shutil.copy(real_file("bigbird/spiece.model"), folder)
-    run = make_run(encoder=str(folder), plausibility=0.0, dtype=dtype, device=device)
+    run = make_run(encoder=str(folder), plausibility=0.0, effect=0.0, dtype=dtype, device=device)
     texts = [" ".join(example.texts[0] for example in toy.train[:n]) for n in (200, 180)]
     rows = [encode(Example((text,), 1), run.tokenizer, 4096) for text in texts]
     assert min(len(row.gold) for row in rows) > 2 * 704  # so both halves are sparse too
