@@ -73,6 +73,7 @@ class TopK(torch.autograd.Function):
         change = worse - better  # -1 where an item should enter the top k%, +1 where it should go
         aimle.adapt(change, candidates, g)
         gradient = torch.where(step > 0, change / (step + step_back), 0)
+        gradient = gradient.where(g.isfinite(), g)  # a loss scaler must see an overflow
         return gradient, None, None, None  # one for each argument of `forward`
 
 
@@ -128,7 +129,8 @@ class AIMLE(nn.Module):
         """The A in AIMLE. Too short a step flips nothing, and too long a one is biased."""
         length = (candidates.sum(-1) / self.row).clamp(min=1)  # (B,): in units of `row` items
         flips = change.abs().sum(-1) / length
-        informed = g.any().float()  # where g is 0 no step flips anything, so nothing is learnt
+        # Where g is 0, or has overflowed, the flips say nothing about the step.
+        informed = (g.any() & g.isfinite().all()).float()
         self.flips.lerp_(flips.mean(), 0.1 * informed)  # a running mean
         move = torch.where(self.flips < self.target, self.beta_step, -self.beta_step)
         self.beta.add_(move * informed).clamp_(0, LARGEST_BETA)

@@ -68,6 +68,9 @@ class REFER(Method):
 
         on_whole = self.ce(self.task(batch), batch)  # (B,)
         task = mean(on_whole, batch)  # eq. 5.1
+        if not (faithfulness or plausibility):  # then nothing would train the extractor
+            return dict(loss=task, task=task)
+
         marks, effects = self.extractor.rate(batch)  # (B, W) and (B, C, W): see `Extractor`
         scores = marks  # all that the paper's extractor has
         if effects is not None:  # for the gold label here, and in use for the predicted one
@@ -223,8 +226,7 @@ def delete(batch: Batch, keep: Tensor) -> Batch:
     gate = batch.to_tokens(keep, fill=1)  # (S, T); special tokens and choices always stay
     kept = batch.mask & (gate > 0)
     order = (~kept).argsort(dim=1, stable=True)  # kept tokens first
-    if kept.is_cpu:  # asking a GPU for the new width would mean waiting for it
-        order = order[:, : kept.sum(1).max()]
+    order = order[:, : int(kept.sum(1).max())]  # this waits for a GPU, but leaves it less to do
     return replace(
         batch,
         ids=batch.ids.gather(1, order),

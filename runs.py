@@ -26,7 +26,7 @@ from formats.examples import LONGEST_TEXT
 from hardware import ranks
 from method import Method
 from model import Encoder, EncoderConfig
-from settings import COLUMNS, Settings, Size, flag_name, resolve
+from settings import COLUMNS, FP16, FP32, Settings, Size, flag_name, resolve
 from t5 import T5, T5Config
 
 FORMAT = 3  # a change to what a folder holds needs a new number, and a migration in `describe`
@@ -113,6 +113,7 @@ def configure(**given: Any) -> Settings:
                 "leave it out"
             )
     settings = resolve(**{**method.defaults, **method.fixed, **given})
+    settings = in_safe_dtype(settings, given.get("dtype"))
     if settings.highlights != 1 and not settings.plausibility:
         raise UserError("--highlights does nothing while --plausibility is 0; leave it out")
     if settings.effect not in (0, Settings.effect) and not settings.faithfulness:
@@ -120,6 +121,16 @@ def configure(**given: Any) -> Settings:
     if settings.estimator not in ("aimle", "none") and not settings.faithfulness:
         raise UserError("--estimator does nothing while --faithfulness is 0; leave it out")
     return settings
+
+
+def in_safe_dtype(settings: Settings, asked: str | None) -> Settings:
+    """T5 overflows float16, and IMLE's fixed step cannot follow a loss that is being scaled."""
+    needs_range = METHODS[settings.method].writes or settings.estimator == "imle"
+    if settings.dtype != FP16 or not needs_range:
+        return settings
+    if asked == FP16:
+        raise UserError("T5 and --estimator imle cannot run in float16; use --dtype float32")
+    return replace(settings, dtype=FP32)
 
 
 def new(settings: Settings, labels: tuple[str, ...], texts: int = 2, choices: int = 0) -> Run:
@@ -317,7 +328,8 @@ def load(
     here = resolve(device=device, dtype=dtype)
     saved = describe(folder)[0]
     ks = tuple(size for size in k or () if isinstance(size, int)) or saved.k
-    run = rebuild(folder, replace(saved, device=here.device, dtype=here.dtype, compile=False, k=ks))
+    settings = replace(saved, device=here.device, dtype=here.dtype, compile=False, k=ks)
+    run = rebuild(folder, in_safe_dtype(settings, dtype))
     if not finished(folder):
         notice(f"{folder} has not finished; train.py --out {folder} --resume goes on with it")
     load_weights(folder / WEIGHTS, run.model)

@@ -7,12 +7,14 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+import hardware
 from files import UserError
-lazy from hardware import has_bf16, pick_device
+lazy from hardware import ranks
 
 BF16 = "bfloat16"
+FP16 = "float16"
 FP32 = "float32"
-DTYPES = ("auto", BF16, FP32)
+DTYPES = ("auto", BF16, FP16, FP32)
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 BIGBIRD = "google/bigbird-roberta-base"
 COLUMNS = ("text_column", "label_column", "highlight_column", "id_column")
@@ -46,7 +48,7 @@ class Settings:
     dataset: str = setting("toy", DATASET_NAMES)
     method: str = setting("refer", METHOD_NAMES)
     preset: str = setting(
-        "laptop", "a set of defaults; on CUDA, paper", choices=["laptop", "paper"]
+        "laptop", "a set of defaults; on CUDA, gpu", choices=["laptop", "gpu", "paper"]
     )
     encoder: str = setting(
         MINILM, "hub name or folder: BERT, RoBERTa, BigBird or T5", paper=BIGBIRD
@@ -78,9 +80,11 @@ class Settings:
     )
     seed: int = setting(0, "for the new weights, the sample, the order and the noise", 0, 2**31)
     device: str = setting("auto", "cpu, cuda, cuda:N or mps")
-    dtype: str = setting("auto", "bfloat16 where the hardware has it", choices=DTYPES)
+    dtype: str = setting("auto", "16 bits where the hardware has them", choices=DTYPES)
     compile: bool = setting(False, "compile the encoder's layers, for CUDA", action="store_true")
-    save_every: int = setting(500, "steps between checkpoints; each epoch writes one too", 1)
+    save_every: int | None = setting(
+        None, "save each epoch and every so many steps (default: every few minutes)", 1, type=int
+    )
 
     # These have no flag: edit them here, or pass them to `resolve`. A new one needs `setting` too.
     patience: int = setting(2, paper=5)  # stop after so many validations in a row with no new best
@@ -110,25 +114,36 @@ class Settings:
 
 
 PAPER = frozendict({each.name: each.metadata["paper"] for each in fields(Settings)})
-PRESETS: dict[str, Any] = {"laptop": {}, "paper": PAPER}
+# The laptop's recipe on the paper's encoder, for about a quarter of an hour.
+GPU = frozendict(encoder=BIGBIRD, lr=1e-4, layer_decay=0.9, epochs=3, train_size=50_000)
+PRESETS: dict[str, Any] = {"laptop": {}, "gpu": GPU, "paper": PAPER}
 FOR_DATASET: dict[tuple[str, str], Any] = {  # what a data set changes in a preset
     # Its labels are certain, and soon learnt.
     ("toy", "laptop"): {"faithfulness": 1.0, "smoothing": 0.0, "epochs": 1, "lr": 6e-4},
     ("cose", "laptop"): {"epochs": 2, "lr": 2e-4},  # a row is five sequences
     ("movies", "laptop"): {"max_length": 4096, "batch_size": 8, "lr": 2e-4, "epochs": 1},
+    ("esnli", "gpu"): {"train_size": None, "epochs": 1, "batch_size": 256},
+    ("movies", "gpu"): {"max_length": 4096, "batch_size": 8, "lr": 5e-5},
     ("movies", "paper"): {"max_length": 4096},
 }
 
 
 def resolve(**given: Any) -> Settings:
     """Complete the given settings from the hardware and the preset."""
-    device = pick_device(given.get("device", "auto"))
+    device = hardware.pick_device(given.get("device", "auto"))
     given["device"] = str(device)
     if given.get("dtype", "auto") == "auto":
-        given["dtype"] = BF16 if has_bf16(device) else FP32
-    preset = given.setdefault("preset", "paper" if device.type == "cuda" else "laptop")
-    for_dataset = FOR_DATASET.get((given.get("dataset", Settings.dataset), preset), {})
-    return Settings(**PRESETS[preset] | for_dataset | given)
+        given["dtype"] = hardware.fastest_dtype(device)
+    dataset = given.get("dataset", Settings.dataset)
+    usual = "gpu" if device.type == "cuda" and dataset != "toy" else "laptop"
+    preset = given.setdefault("preset", usual)
+
+    defaults = {**PRESETS[preset], **FOR_DATASET.get((dataset, preset), {})}
+    if preset == "gpu":  # each card gets a whole batch, in as few parts as it can hold
+        defaults["batch_size"] = defaults.get("batch_size", Settings.batch_size) * ranks.WORLD
+        if device.type == "cuda":
+            defaults["batch_tokens"] = hardware.tokens_that_fit(device)
+    return Settings(**defaults | given)
 
 
 def in_order(sizes: Iterable[Size]) -> tuple[Size, ...]:
@@ -149,8 +164,10 @@ def add_flag(parser: argparse.ArgumentParser, name: str) -> None:
     """If it is not given it stays out of the parsed result, for a preset or a run to fill in."""
     each = Settings.__dataclass_fields__[name]
     text = each.metadata["text"]
-    if each.default != PAPER[name]:
-        text += f" (laptop: {each.default}; paper: {PAPER[name] or 'all'})"
+    values = {preset: changes.get(name, each.default) for preset, changes in PRESETS.items()}
+    if len(set(values.values())) > 1:
+        listed = (f"{preset}: {value or 'all'}" for preset, value in values.items())
+        text += f" ({'; '.join(listed)})"
     elif each.default:
         text += f" (default: {str(each.default).strip('(,)')})"
     options = each.metadata["options"]

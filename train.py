@@ -26,6 +26,7 @@ class Trainer:
     def __init__(self, model: Method) -> None:
         self.model = model
         self.optimizer = training.make_optimizer(model)  # AdamW; lower layers learn more slowly
+        self.scaler = training.make_scaler(model.settings)  # it does nothing, except in float16
 
     def step(self, rows: list[Row], lr: float) -> dict[str, float]:
         """One update. Returns the loss, its terms, and AIMLE's state."""
@@ -38,13 +39,15 @@ class Trainer:
             batch = collate(part, settings.device, step=rows)
             with autocast(settings.device, settings.dtype):
                 losses = model.loss(batch)
-            losses["loss"].backward()  # through the task model, the gate, top-k and the extractor
+            # Back through the task model, the gate, top-k and the extractor.
+            self.scaler.scale(losses["loss"]).backward()
             terms.append(losses)
         ranks.combine(model)
 
         for group in self.optimizer.param_groups:
             group["lr"] = lr * group["scale"]
-        self.optimizer.step()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
         self.optimizer.zero_grad(set_to_none=False)
         return training.read_out(terms, model)
 
@@ -56,8 +59,9 @@ def fit_stage(
     settings = model.settings
     trainer = Trainer(model)
     schedule = training.Schedule(train_rows, settings, model.stages[model.stage])
+    parts = {"optimizer": trainer.optimizer, "scaler": trainer.scaler}  # a checkpoint holds them
 
-    with journal.open(trainer.optimizer, schedule.steps), training.stop_requests() as stop:
+    with journal.open(schedule.steps, **parts), training.stop_requests() as stop:
         for step in range(journal.state.step + 1, schedule.steps + 1):
             if journal.state.since_best >= settings.patience:
                 print(f"stopped early: no new best in {settings.patience} validations")
@@ -78,15 +82,17 @@ def fit_stage(
             journal.log(record)
 
             stopping = ranks.any_of(stop.is_set())  # Ctrl-C waits for the end of the step
-            if stopping or schedule.ends_epoch(step) or step % settings.save_every == 0:
-                journal.save_checkpoint(trainer.optimizer)
+            if stopping or journal.checkpoint_is_due(schedule.ends_epoch(step)):
+                journal.save_checkpoint()
             if stopping:
                 raise KeyboardInterrupt
 
 
-def fit(model: Method, train_rows: list[Row], val_rows: list[Row], folder: Path) -> dict:
+def fit(
+    model: Method, train_rows: list[Row], val_rows: list[Row], folder: Path, n_test: int = 0
+) -> dict:
     """Train each stage in turn (REFER has one), and leave the best weights in `model`."""
-    journal = training.Journal(folder, model, train_rows + val_rows)
+    journal = training.Journal(folder, model, train_rows + val_rows, len(val_rows) + n_test)
     for stage in journal.stages_left():
         model.stage = stage
         fit_stage(model, train_rows, val_rows, journal)
@@ -111,7 +117,7 @@ def train(settings: Settings, folder: Path, resume: bool = False) -> None:
     with runs.claim(folder, run, dataset, resume):  # no second job can train here meanwhile
         print(f"writing to {folder}")
         run.model.settings = usable
-        speed = fit(run.model, train_rows, val_rows, folder)
+        speed = fit(run.model, train_rows, val_rows, folder, len(test_rows))
         training.choose_threshold(run.model, val_rows, folder)  # for --k auto
         training.finish(run.model, test_rows, dataset.title, speed, folder)
 

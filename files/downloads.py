@@ -2,23 +2,19 @@
 
 import gzip
 import hashlib
-import math
 import shutil
 import tempfile
-import urllib.error
-import urllib.request
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
+lazy from huggingface_hub.file_download import http_get
 
 from files.errors import notice, reading
 from files.writes import atomic
 
-MIB = 2**20
 REDOWNLOAD = "delete it to download it again"
 
 
@@ -27,30 +23,25 @@ def existing(path: Path) -> Path | None:
     return next(filter(Path.exists, [path, Path(f"{path}.gz")]), None)
 
 
+def matches(path: Path, checksum: str | None, opener: Any = open) -> bool:
+    with opener(path, "rb") as file:
+        return not checksum or hashlib.file_digest(file, "sha256").hexdigest() == checksum
+
+
 def fetch(url: str, path: Path, checksum: str | None, advice: str = "") -> Path:
     """The file at `path`, plain or gzipped. If need be it is downloaded, whole or not at all."""
     if local := existing(path):
-        opener: Any = open if local == path else gzip.open
-        with reading(local, REDOWNLOAD), opener(local, "rb") as file:
-            if checksum and hashlib.file_digest(file, "sha256").hexdigest() != checksum:
+        with reading(local, REDOWNLOAD):
+            if not matches(local, checksum, open if local == path else gzip.open):
                 notice(f"{local}: not the publisher's file (another checksum); using it as it is")
         return local
 
-    with reading(url, f"download it yourself and save it as {path}{advice}"):
-        try:
-            response = urllib.request.urlopen(url, timeout=30)
-        except urllib.error.HTTPError as refusal:
-            refusal.close()  # it holds the connection
-            raise
-        with response:
-            size = int(response.headers.get("Content-Length", 0))
-            chunks = iter(lambda: response.read(MIB), b"")
-            content = b"".join(tqdm(chunks, path.name, math.ceil(size / MIB), unit="MiB"))
-        if len(content) < size or checksum not in (None, hashlib.sha256(content).hexdigest()):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic(path) as file, reading(url, f"download it yourself and save it as {path}{advice}"):
+        http_get(url, file, displayed_filename=path.name)  # it retries from where it was cut off
+        file.flush()
+        if not matches(Path(file.name), checksum):
             raise OSError("wrong checksum: the file was cut short or has changed")
-        path.parent.mkdir(parents=True, exist_ok=True)
-    with atomic(path) as file:
-        file.write(content)
     return path
 
 

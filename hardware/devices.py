@@ -31,6 +31,19 @@ def has_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and any(map(features.get, ("avx512_bf16", "amx_bf16")))
 
 
+def fastest_dtype(device: torch.device) -> str:
+    if has_bf16(device):
+        return "bfloat16"
+    return "float16" if device.type == "cuda" else "float32"
+
+
+def tokens_that_fit(card: torch.device) -> int:
+    """In one backward pass of REFER on a base-size encoder, with room to spare."""
+    gigabytes = torch.cuda.get_device_properties(card).total_memory / 1e9
+    free = gigabytes - 5  # beside the weights, their gradients and AdamW's state
+    return max(2048, int(free * 512))
+
+
 def send(values: Any, device: str | torch.device) -> Tensor:
     """An array, list or tensor to a device."""
     tensor = torch.as_tensor(values)

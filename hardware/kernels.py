@@ -1,7 +1,6 @@
 """Linear layers, attention and dropout as torch computes them, with detours where a CPU is slow."""
 
 import functools
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -9,11 +8,12 @@ from contextvars import ContextVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hardware.devices import has_bf16
 
-# oneDNN generates a bfloat16 kernel for each shape, and by default keeps too few for our lengths.
-os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "8192")
+# Not cuDNN's, which plans anew for each length, and on an H100 more than doubles a step's time.
+ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # Within `autocast`: each weight as oneDNN lays it out.
 packed: ContextVar[dict | None] = ContextVar("packed", default=None)
 
@@ -22,7 +22,9 @@ packed: ContextVar[dict | None] = ContextVar("packed", default=None)
 def autocast(device: str, dtype: str) -> Iterator[None]:
     """Within this, matrix products run in `dtype`. The float32 weights must not change."""
     kind = torch.device(device).type
-    with packed.set({}), torch.autocast(kind, torch.bfloat16, enabled=dtype == "bfloat16"):
+    half = torch.float16 if dtype == "float16" else torch.bfloat16
+    enabled = dtype != "float32"
+    with packed.set({}), sdpa_kernel(ATTENTION), torch.autocast(kind, half, enabled=enabled):
         yield
 
 
@@ -37,7 +39,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, weight, bias)
     layouts = packed.get()
     usual = isinstance(weight, nn.Parameter) and x.numel() and x.dtype != torch.float64
-    if layouts is None or not usual:
+    if layouts is None or not usual or torch.get_autocast_dtype("cpu") == torch.float16:
         return F.linear(x, weight, bias)
     # These two operators are private to torch. tests/test_model.py holds them to F.linear.
     if torch.is_autocast_enabled("cpu"):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-lazy from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+lazy from huggingface_hub import _CACHED_NO_EXIST, errors, hf_hub_download, try_to_load_from_cache
 
 from files import UserError, cause, reading
 from formats import Tokenizer
@@ -39,7 +39,8 @@ def find(name: str, *filenames: str) -> Path:
             continue
         try:
             cached = try_to_load_from_cache(name, filename)  # a cached model needs no network
-            return Path(cached if isinstance(cached, str) else hf_hub_download(name, filename))
+            if cached is not _CACHED_NO_EXIST:  # the cache also knows what a model lacks
+                return Path(cached or hf_hub_download(name, filename))
         except errors.HFValidationError as error:
             raise UserError(f"encoder {name} is neither a folder nor a hub name") from error
         except errors.RemoteEntryNotFoundError:

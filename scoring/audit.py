@@ -11,19 +11,21 @@ import math
 from dataclasses import replace
 
 import numpy as np
+import torch
+from numpy import ndarray
 
 import metrics
 from baselines import EXPLAINERS
-from formats import Example, Row
+from formats import Example, Row, collate, within_budget
+from hardware import autocast
 from runs import Run
 from scoring.figures import Figures, answers, faithfulness
-from scoring.predictions import Prediction, predict
+from scoring.predictions import Prediction, predict, probabilities
 from scoring.report import columns
 
 # Of accuracy, beyond sampling error. Honest models differ from the judge too: they trained
 # otherwise.
 MARGIN = 0.1
-BY_HIGHLIGHT = {"gold": EXPLAINERS["gold"]}
 READERS = ("on_rationale", "on_rest", "judge_on_rationale", "judge_on_rest")
 
 
@@ -31,28 +33,59 @@ def audit(run: Run, judge: Run, predictions: list[Prediction]) -> Figures:
     """Figures at the largest k for the run's rationales and three controls, and what they mean."""
     k = max(run.model.settings.k)
     rows = [p.row for p in predictions]
+    gold = np.array([row.example.label for row in rows])
+    nothing = [as_highlight(row, np.zeros_like(row.gold)) for row in rows]
+    judged_empty = read_highlights(judge, nothing)  # the rest of nothing is the whole input
 
-    def read(predictions: list[Prediction], name: str, k: int, swap: bool = False) -> Figures:
-        # The judge may have another tokenizer, so it gets each rationale as a highlight to rank by.
+    def figures(ours: ndarray, theirs: ndarray, among: ndarray) -> Figures:
+        """From the run's probabilities on x, r and the rest, and the judge's on the last two."""
+        right = [
+            metrics.accuracy(answers(gold[among], p), gold[among]) for p in (*ours[1:], *theirs)
+        ]
+        by_judge = faithfulness(judged_empty[1][among], *theirs)
+        return (
+            faithfulness(*ours)
+            | dict(zip(READERS, right, strict=True))
+            | {f"judge_{name}": value for name, value in by_judge.items()}
+        )
+
+    def check(predictions: list[Prediction], name: str, among: ndarray) -> Figures:
+        ours = np.stack([p.rankings[name].cut[k] for p in predictions], 1)
         examples = [as_highlight(p.row, p.rankings[name].selected[k]) for p in predictions]
-        judged = predict(judge.model, judge.encode(examples, "the audit"), BY_HIGHLIGHT, [k])
-        whole, *ours = np.stack([p.rankings[name].cut[k] for p in predictions], 1)
-        _, *theirs = np.stack([p.ranking.cut[k] for p in judged], 1)
-        if swap:  # the rationale and the rest
-            ours.reverse()
-            theirs.reverse()
-        gold = np.array([example.label for example in examples])
-        accuracies = [metrics.accuracy(answers(gold, each), gold) for each in ours + theirs]
-        return faithfulness(whole, *ours) | dict(zip(READERS, accuracies, strict=True))
+        return figures(ours, read_highlights(judge, examples), among)
 
+    every_row = np.arange(len(rows))
     own = next(iter(predictions[0].rankings))
-    found = {"own": read(predictions, own, k), "random": read(predictions, "random", k)}
-    if marked := [row for row in rows if row.gold.any()]:
-        found["gold"] = read(predict(run.model, marked, BY_HIGHLIGHT, [k]), "gold", k)
-    everything = predict(run.model, rows, BY_HIGHLIGHT, [100])
-    found["empty"] = read(everything, "gold", 100, swap=True)  # the rest of 100% is nothing
+    found = {"own": check(predictions, own, every_row)}
+    found["random"] = check(predictions, "random", every_row)
+    marked = np.flatnonzero([row.gold.any() for row in rows])
+    if len(marked):
+        by_people = predict(run.model, [rows[i] for i in marked], {"gold": EXPLAINERS["gold"]}, [k])
+        found["gold"] = check(by_people, "gold", marked)
+    whole = np.stack([p.probabilities for p in predictions])
+    empty = np.stack([whole, *read_highlights(run, nothing)])
+    found["empty"] = figures(empty, judged_empty, every_row)
     verdict, sentence = judgement(found, len(rows), run.model.reads_rationale)
     return {"k": k, **found, "verdict": verdict, "sentence": sentence}
+
+
+@torch.no_grad()
+def read_highlights(run: Run, examples: list[Example]) -> ndarray:
+    """The probabilities on each highlight alone, and on the rest: (2, N, C).
+
+    Rationales travel as highlights, because the judge may have another tokenizer.
+    """
+    settings = run.model.settings
+    rows = run.encode(examples, "the audit")
+    order = np.argsort([row.size for row in rows], stable=True)
+    found = []
+    with autocast(settings.device, settings.dtype):
+        for part in within_budget([rows[i] for i in order], settings.batch_tokens):
+            batch = collate(part, settings.device)
+            r = batch.gold.float()
+            logits = torch.stack([run.model.task(batch, r), run.model.task(batch, 1 - r)])
+            found.append(probabilities(logits))
+    return np.concat(found, axis=1)[:, order.argsort()]
 
 
 def as_highlight(row: Row, mask: np.ndarray) -> Example:
@@ -110,6 +143,7 @@ def judgement(found: dict[str, Figures], n: int, reads_rationale: bool) -> tuple
 
 def table(found: Figures) -> str:
     headings = ["comp", "suff", "run on r", "run on rest", "judge on r", "judge on rest"]
+    headings += ["judge's comp", "judge's suff"]
     rows = [[f"audit at k = {found['k']}", *headings]]
     for name, figures in found.items():
         if isinstance(figures, dict):

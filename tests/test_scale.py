@@ -112,12 +112,13 @@ def on_meta(run):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_a_loss_and_its_gradient_never_wait_for_the_device(
+def test_a_loss_and_its_gradient_wait_for_the_device_only_for_a_cuts_width(
     make_run, tiny, tiny_t5, method, monkeypatch
 ):
     monkeypatch.setattr(
         torch, "autocast", lambda *_, **__: nullcontext()
     )  # it does not know this device
+    monkeypatch.setattr(torch.Tensor, "__int__", lambda width: 5)
     run = make_run(method=method, encoder=tiny_t5 if METHODS[method].writes else tiny)
     for stage in on_meta(run).stages:
         run.model.stage = stage
@@ -156,7 +157,10 @@ def test_compiling_stops_after_the_first_steps_and_changes_nothing(make_run, toy
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("method", METHODS)
-def test_a_cuda_step_waits_once(make_run, tiny, tiny_t5, method):
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_a_cuda_step_waits_only_for_widths_and_its_loss(
+    make_run, tiny, tiny_t5, method, monkeypatch
+):
     run = make_run(
         method=method,
         device="cuda",
@@ -166,6 +170,7 @@ def test_a_cuda_step_waits_once(make_run, tiny, tiny_t5, method):
     run.model.stage = list(run.model.stages)[-1]
     trainer = train.Trainer(run.model.train())
     trainer.step(rows_of(run), 1e-4)
+    monkeypatch.setattr(torch.Tensor, "__int__", lambda width: 5)
     torch.cuda.set_sync_debug_mode("warn")
     with pytest.warns(UserWarning, match="synchroniz") as warnings:
         trainer.step(rows_of(run), 1e-4)

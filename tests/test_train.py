@@ -1,24 +1,33 @@
+import copy
 import functools
 import hashlib
 import http.server
+import math
 import os
 import shutil
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 import data
+import hardware
 import runs
 import scoring
 import settings
 import train
 import training
-from conftest import ROOT, assert_same_run, interrupt, log, real_file, refusal, results
+from conftest import ROOT, assert_same_run, interrupt, log, real_file, refusal, results, rows_of
+from files import fetch
+from hardware import devices, ranks
+from pretrained import hub
 from scoring import pick_explainers, predict, score
+from training import journal
 
 RATIONALE_KEYS = {"comp", "suff", "token_f1", "token_f1_micro", "iou_f1", "auprc", "by_k", "paper"}
 RATIONALE_KEYS |= {"highlighted_rows"}
@@ -150,7 +159,7 @@ def test_a_run_is_never_overwritten(flags):
 
 
 def test_resuming_on_other_rows_is_refused(flags, monkeypatch, toy):
-    interrupt(flags, monkeypatch, 6)
+    interrupt([*flags, "--save-every", "5"], monkeypatch, 6)
     monkeypatch.setitem(
         data.DATASETS, "toy", lambda _: data.Dataset("toy", toy.labels, toy.test, toy.val, toy.test)
     )
@@ -159,7 +168,7 @@ def test_resuming_on_other_rows_is_refused(flags, monkeypatch, toy):
 
 @pytest.mark.parametrize("name", ["checkpoint.pt", "settings.json", "tokenizer.json"])
 def test_a_damaged_run_folder_is_named(flags, monkeypatch, name):
-    interrupt(flags, monkeypatch, 6)
+    interrupt([*flags, "--save-every", "5"], monkeypatch, 6)
     os.truncate(f"runs/toy/{name}", 100)
     assert f"{name}: cannot be read" in refusal(["--resume"])
 
@@ -195,15 +204,78 @@ def test_nonsense_flags_are_refused(flags, bad):
 
 def test_presets_follow_the_device(monkeypatch):
     assert settings.resolve(device="cpu").preset == "laptop"
-    monkeypatch.setattr(settings, "pick_device", lambda _: torch.device("cuda"))
-    paper = settings.resolve(dtype="float32", batch_size=4)
-    assert (paper.encoder, paper.lr, paper.epochs, paper.patience) == (
-        "google/bigbird-roberta-base",
-        2e-5,
-        10,
-        5,
-    )
-    assert (paper.train_size, paper.batch_size) == (None, 4)
+    paper = settings.resolve(preset="paper", batch_size=4)
+    assert (paper.encoder, paper.lr, paper.epochs) == (settings.BIGBIRD, 2e-5, 10)
+    assert (paper.patience, paper.train_size, paper.batch_size) == (5, None, 4)
+
+    monkeypatch.setattr(hardware, "pick_device", lambda _: torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: Mock(total_memory=16e9))
+    assert settings.resolve(dtype="float32").encoder == settings.MINILM  # for toy
+    one = settings.resolve(dtype="float32", dataset="esnli")
+    assert (one.encoder, one.epochs, one.train_size) == (settings.BIGBIRD, 1, None)
+    assert (one.batch_size, one.batch_tokens) == (256, 5632)
+    monkeypatch.setattr(ranks, "WORLD", 4)
+    assert settings.resolve(dtype="float32", dataset="esnli").batch_size == 1024
+    assert settings.resolve(dtype="float32", dataset="esnli", preset="paper").batch_size == 32
+
+
+def test_a_card_without_bfloat16_gets_float16_but_not_for_t5(monkeypatch):
+    monkeypatch.setattr(hardware, "pick_device", lambda _: torch.device("cuda"))
+    monkeypatch.setattr(devices, "has_bf16", lambda _: False)
+    assert runs.configure().dtype == "float16"
+    assert runs.configure(method="pte").dtype == "float32"
+    assert "cannot run in float16" in refusal(["--method", "etp", "--dtype", "float16"])
+
+
+def test_the_loss_scale_changes_no_update_and_an_overflow_changes_nothing(make_run):
+    def step(scale):
+        run = make_run()
+        trainer = train.Trainer(run.model.train())
+        trainer.step(rows_of(run), 1e-3)  # so that the extractor's heads are not 0
+        before = copy.deepcopy(run.model.state_dict())
+        trainer.scaler = torch.GradScaler("cpu", init_scale=scale)
+        trainer.step(rows_of(run), 1e-3)
+        return before, run.model.state_dict()
+
+    before, after = step(1.0)
+    assert not before["extractor.head.weight"].equal(after["extractor.head.weight"])
+    torch.testing.assert_close(step(2.0**12)[1], after)
+    torch.testing.assert_close(*step(math.inf), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("writing", "saved"), [(1, [3, 6, 9, 12, 15]), (6, [3, 12, 15])])
+def test_checkpoints_follow_the_clock(flags, monkeypatch, writing, saved):
+    """A step takes 50 s. A checkpoint that takes 6 s to write is worth it only every 400 s."""
+    clock = Mock(perf_counter=time.perf_counter)
+    clock.monotonic.return_value = 0
+    steps = []
+
+    def step(*_):
+        clock.monotonic.return_value += 50
+        return {"loss": 1.0}
+
+    def save(self, path, contents, real=journal.Journal.save):
+        real(self, path, contents)
+        if path.name == runs.CHECKPOINT:
+            steps.append(self.state.step)
+            clock.monotonic.return_value += writing
+
+    monkeypatch.setattr(journal, "time", clock)
+    monkeypatch.setattr(journal.Journal, "save", save)
+    monkeypatch.setattr(train.Trainer, "step", step)
+    train.main(flags)
+    assert steps == saved
+
+
+def test_a_run_says_how_long_it_will_take(flags, monkeypatch, capsys):
+    clock = Mock(perf_counter=time.perf_counter, monotonic=lambda: 60 * step.call_count)
+    step = Mock(return_value={"loss": 1.0})
+    monkeypatch.setattr(journal, "time", clock)
+    monkeypatch.setattr(train.Trainer, "step", step)
+    monkeypatch.setattr(journal, "FORECAST_STEPS", 4)
+    train.main(flags)
+    # 11 steps are left, and 40 rows to score are like 5 more.
+    assert capsys.readouterr().out.count("expect this run to take about 16 minutes more") == 1
 
 
 # Downloads, from a server on loopback ----------------------------------------------------------
@@ -247,11 +319,8 @@ def test_esnli_from_download_to_table(publisher, flags, capsys):
     command = [*flags, "--dataset", "esnli", "--train-size", "1000", "--max-steps", "3"]
     train.main(command)
     out, err = capsys.readouterr()
-    assert (
-        "esnli train: 60 rows" in out
-        and "esnli, 15 test rows" in out
-        and "esnli_train_2.csv: 100%" in err
-    )
+    assert "esnli train: 60 rows" in out and "esnli, 15 test rows" in out
+    assert "esnli_train_2.csv: 100%" in err
     assert (
         sorted(os.listdir("data/esnli")) == sorted(os.listdir(publisher))
         and len(log("runs/esnli")) == 3
@@ -275,6 +344,36 @@ def test_a_failed_download_says_what_to_do(publisher, flags, harm, cause):
     ):
         assert part in message
     assert os.listdir("mine/esnli") == ["esnli_train_1.csv"] and not Path("runs").exists()
+
+
+def test_a_download_that_is_cut_off_goes_on_from_where_it_was(server, tmp_path, monkeypatch):
+    content = os.urandom(3000)
+    asked = []
+
+    def get(self):
+        asked.append(self.headers["Range"])
+        start = int((asked[-1] or "bytes=0-").removeprefix("bytes=").rstrip("-"))
+        self.send_response(206 if start else 200)
+        self.send_header("Content-Length", str(len(content) - start))
+        self.end_headers()
+        self.wfile.write(content[start : start + 1000])
+
+    monkeypatch.setattr(http.server.SimpleHTTPRequestHandler, "do_GET", get)
+    monkeypatch.setattr("huggingface_hub.constants.DOWNLOAD_CHUNK_SIZE", 100)
+    path = fetch(server[1], tmp_path / "file", hashlib.sha256(content).hexdigest())
+    assert path.read_bytes() == content
+    assert asked == [None, "bytes=1000-", "bytes=2000-"]
+
+
+def test_a_cached_model_is_not_asked_for_the_files_that_it_lacks(tmp_path, monkeypatch):
+    for name in ("refs/main", ".no_exist/abc/model.safetensors", "snapshots/abc/pytorch_model.bin"):
+        path = tmp_path / "models--some--model" / name
+        path.parent.mkdir(parents=True)
+        path.write_text("abc")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(hub, "hf_hub_download", download := Mock())
+    assert hub.find("some/model", "model.safetensors", "pytorch_model.bin") == path
+    download.assert_not_called()
 
 
 def test_a_failed_model_download_swaps_nothing(server, tmp_path):

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,6 +22,10 @@ from files import UserError, atomic
 from formats import Row
 from hardware import ranks, release_memory
 from method import Method
+
+SAVE_SECONDS = 120  # between checkpoints...
+SAVE_SHARE = 0.015  # ...or more, so that writing them takes no more than this share of the time
+FORECAST_STEPS = 20  # after so many, the run says how long it will take
 
 
 @dataclass
@@ -38,8 +43,10 @@ class Progress:
 
 
 class Journal:
-    def __init__(self, folder: Path, model: Method, rows: list[Row]) -> None:
+    def __init__(self, folder: Path, model: Method, rows: list[Row], scored_rows: int) -> None:
         """If the folder has a checkpoint, this loads its weights and goes on from there."""
+        self.scored_rows = scored_rows  # those that the run will validate and test on
+        self.ticks: list[float] = []  # when its first steps ended
         self.folder = folder
         self.model = model
         self.state = Progress(fingerprint(rows, model.writes))
@@ -65,10 +72,14 @@ class Journal:
             self.state.stage += 1
 
     @contextmanager
-    def open(self, optimizer: torch.optim.Optimizer, steps: int) -> Iterator[None]:
-        """Around one stage."""
-        if "optimizer" in self.saved:
-            optimizer.load_state_dict(self.saved.pop("optimizer"))
+    def open(self, steps: int, **parts: Any) -> Iterator[None]:
+        """Around one stage. The `parts` are what else has a `state_dict`, beside the model."""
+        for name, part in parts.items():
+            if state := self.saved.pop(name, None):
+                part.load_state_dict(state)
+        self.parts = {"model": self.model} | parts
+        self.steps = steps
+        self.next_save = time.monotonic() + SAVE_SECONDS
         self.began = time.perf_counter() - self.state.seconds
         self.bar = tqdm(
             desc=self.model.stage or "training",
@@ -89,6 +100,20 @@ class Journal:
         self.bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
         self.bar.update()
         release_memory(self.state.step)
+        if len(self.ticks) < FORECAST_STEPS:
+            self.ticks.append(time.monotonic())
+            if len(self.ticks) == FORECAST_STEPS:
+                self.forecast()
+
+    def forecast(self) -> None:
+        """Say how long the run will take. The first half of the steps so far were warming up."""
+        settings = self.model.settings
+        later = self.ticks[FORECAST_STEPS // 2 :]
+        seconds_a_step = (later[-1] - later[0]) / (len(later) - 1)
+        shares = list(self.model.stages.values())[self.state.stage :]
+        steps = self.steps * sum(shares) / shares[0] - self.state.step
+        steps += self.scored_rows / settings.batch_size  # to score a row is about to train on one
+        self.bar.write(f"expect this run to take {duration(steps * seconds_a_step)} more")
 
     def keep_if_best(self, figures: dict) -> None:
         self.require_finite("the validation score", math.isfinite(figures["score"]))
@@ -114,13 +139,18 @@ class Journal:
         self.state.log_bytes = self.file.tell()
         self.state.seconds = time.perf_counter() - self.began
 
-    def save_checkpoint(self, optimizer: torch.optim.Optimizer) -> None:
-        checkpoint = {
-            "model": self.model.state_dict(),
-            "optimizer": optimizer.state_dict(),
-            "progress": asdict(self.state),
-        }
-        self.save(self.folder / runs.CHECKPOINT, checkpoint)
+    def checkpoint_is_due(self, ends_epoch: bool) -> bool:
+        step = self.state.step
+        if every := self.model.settings.save_every:
+            return ends_epoch or step % every == 0
+        return step == self.steps or ranks.any_of(time.monotonic() > self.next_save)
+
+    def save_checkpoint(self) -> None:
+        began = time.monotonic()
+        checkpoint = {name: part.state_dict() for name, part in self.parts.items()}
+        self.save(self.folder / runs.CHECKPOINT, checkpoint | {"progress": asdict(self.state)})
+        took = time.monotonic() - began
+        self.next_save = time.monotonic() + max(SAVE_SECONDS, took / SAVE_SHARE)
 
     def save(self, path: Path, contents: dict) -> None:
         finite = all(weight.isfinite().all() for weight in self.model.parameters())
@@ -143,6 +173,14 @@ class Journal:
             "examples_per_second": self.state.examples / self.state.seconds,
             "resumed_from_step": self.resumed_from,
         }
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return "about a minute" if seconds > 45 else "under a minute"
+    if seconds < 5400:
+        return f"about {seconds / 60:.0f} minutes"
+    return f"about {seconds / 3600:.1f} hours"
 
 
 def fingerprint(rows: list[Row], with_explanations: bool) -> int:

@@ -5,6 +5,7 @@ import torch
 from hardware import ranks
 from method import Method
 from model import Encoder
+from settings import FP16, Settings
 from t5 import T5
 
 
@@ -36,3 +37,13 @@ def make_optimizer(model: Method) -> torch.optim.AdamW:
         for scale in dict.fromkeys(shares.values())  # in a fixed order: checkpoints depend on it
     ]
     return torch.optim.AdamW(groups, betas=(0.9, 0.98), weight_decay=0, fused=True)
+
+
+def make_scaler(settings: Settings) -> torch.GradScaler:
+    """In float16 small gradients round to 0, so the loss is scaled up and they are scaled back.
+
+    A step that overflows is skipped, and halves the scale. AIMLE's gradient is proportional to
+    the one that it is given, so the scale passes through it.
+    """
+    device = torch.device(settings.device).type
+    return torch.GradScaler(device, init_scale=2**12, enabled=settings.dtype == FP16)
