@@ -122,7 +122,8 @@ def load_dataset(name: str, data_dir: str | None = None, rules: Rules = USUAL) -
         return read_dataset(users_path(name), rules)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "nanorefer")
     folder = Path(data_dir or os.environ.get("REFER_DATA") or cache)
-    return DATASETS[name](folder.expanduser())
+    dataset = DATASETS[name](folder.expanduser())
+    return as_classes(dataset, rules.classes) if rules.classes else dataset
 
 
 def load_test(
@@ -135,7 +136,7 @@ def load_test(
     """A data set's or a folder's test split, or all of a file, numbered as in `labels`."""
     if name in DATASETS:
         name = "esnli-small" if name == "esnli" else name  # the same test file, and no others
-        return relabel(load_dataset(name, data_dir), labels)
+        return relabel(load_dataset(name, data_dir, rules), labels)
     path = users_path(name)
     files = split_files(path) if path.is_dir() else {"test": path}
     if not (found := files.get("test") or files.get("val")):
@@ -155,7 +156,19 @@ def relabel(dataset: Dataset, labels: tuple[str, ...]) -> list[Example]:
             )
     numbers = [known[key(label)] for label in dataset.labels]
     numbers.append(len(labels))  # see formats.NON_ENTAILMENT
+    numbers.append(NO_LABEL)  # which is -1, so it finds itself here
     return [replace(example, label=numbers[example.label]) for example in dataset.test]
+
+
+def as_classes(dataset: Dataset, classes: tuple[str, ...]) -> Dataset:
+    """For a --classifier, which can do without labels that are not its own."""
+    splits = (dataset.train, dataset.val, dataset.test)
+    if set(map(key, dataset.labels)) <= set(map(key, classes)):
+        rows = [relabel(replace(dataset, test=split), classes) for split in splits]
+    else:
+        notice(f"{dataset.title}: its labels are not the classifier's, so they are not read")
+        rows = [[replace(example, label=NO_LABEL) for example in split] for split in splits]
+    return Dataset(dataset.title, classes, *rows)
 
 
 def users_path(name: str) -> Path:

@@ -3,6 +3,7 @@
 python explain.py runs/esnli-small "A dog runs on the beach." "An animal is outside."
 python explain.py runs/esnli-small --file pairs.csv --html pairs.html --csv explained.csv
 python explain.py runs/esnli-small --say runs/esnli-small-pte "A dog runs." "A cat sleeps."
+python explain.py path/to/your/classifier --explainer shap "A fine film."
 
 From Python: Explainer("runs/esnli-small")("A dog runs on the beach.", "An animal is outside.")
 """
@@ -22,7 +23,7 @@ lazy from tqdm import tqdm
 
 from files import UserError, command, write_text
 from scoring import flags
-from settings import AUTO, FP32, IG_STEPS, Size, in_order
+from settings import AUTO, FP32, Size, in_order
 lazy import data
 lazy import runs
 lazy import scoring
@@ -46,7 +47,7 @@ class Explainer:
         run: str | Path,
         k: Size | Sequence[Size] | None = None,
         explainer: str | None = None,
-        steps: int = IG_STEPS,
+        steps: int | None = None,
         say: str | Path | None = None,
         device: str = "auto",
         dtype: str = FP32,
@@ -58,7 +59,7 @@ class Explainer:
         sizes = [int(size) if isinstance(size, Integral) else size for size in sizes]
         if not all(isinstance(size, int) or size == AUTO for size in sizes):
             raise UserError(f"k must be auto or a whole number of percent, or several, not {k!r}")
-        self.run = runs.load(run, device, dtype, sizes)
+        self.run = runs.load(run, device, dtype, sizes, or_classifier=bool(explainer))
         self.sizes = in_order(sizes) or scoring.usual_sizes(self.run.model)
         self.label = label
         self.rules = self.run.rules()
@@ -203,8 +204,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if args.html:
             write_text(args.html, scoring.page(Path(args.file or args.run).name, kept))
         if args.csv:
-            texts = explainer.run.model.schema.shape.texts
-            write_text(args.csv, scoring.as_csv(kept, texts, args.label is not None))
+            write_text(args.csv, scoring.as_csv(kept, args.label is not None))
 
 
 if __name__ == "__main__":

@@ -35,6 +35,8 @@ class Method(nn.Module):
     writes = False  # whether it explains in words, with a T5
     differentiable = True  # whether its logits have a gradient in the input
     can_say_why = False  # whether it can write a sentence for any label that it is given
+    takes_classifier = False  # whether it can explain a --classifier, and leave that as it is
+    has_teacher = False  # whether it learns from a --teacher
     task: Any  # (batch, keep) to logits, as refer.TaskModel
 
     def __init__(self, network: Any, schema: Schema, settings: Settings) -> None:

@@ -1,4 +1,4 @@
-"""A transformer encoder, for the public weights of BERT, MiniLM, RoBERTa and BigBird.
+"""A transformer encoder, for the public weights of BERT, DistilBERT, RoBERTa and BigBird.
 
 The four are one network with small differences, which `EncoderConfig` holds. What REFER adds is
 THE GATE: a way to ask how the output would change if a token were attended to a little less.
@@ -45,7 +45,7 @@ class Encoder(nn.Module):
         T = mask.shape[1]
         p = self.dropout if self.training else 0.0
         if self.config.family != "bert":
-            types = torch.zeros_like(types)  # RoBERTa and BigBird were pre-trained on type 0 alone
+            types = torch.zeros_like(types)  # the others were pre-trained on type 0 alone
         x = ids if ids.is_floating_point() else self.tokens(ids)
         x = x + self.types(types) + self.positions.weight[:T]  # (B, T, D)
         if self.config.family == "big_bird":  # it has these two in the other order
@@ -116,7 +116,7 @@ class Layer(nn.Module):
 
 @dataclass(frozen=True)
 class EncoderConfig:
-    family: str  # "bert", "roberta" or "big_bird"
+    family: str  # "bert" (MiniLM is one), "distilbert", "roberta" (XLM-R is one) or "big_bird"
     vocab: int
     width: int
     layers: int

@@ -21,7 +21,7 @@ from aimle import ESTIMATORS
 from baselines import METHODS
 from data import DATASETS, users_path
 from files import UserError, atomic, notice, reading, write_json, write_text
-from formats import Dataset, Example, Row, Rules, Schema, Shape, Tokenizer, encode
+from formats import Dataset, ExactTokenizer, Example, Row, Rules, Schema, Shape, Tokenizer, encode
 from formats.examples import LONGEST_TEXT
 from hardware import ranks
 from method import Method
@@ -58,7 +58,7 @@ class Run:
         """Tokenize examples of the kind that the run reads, and say how many were too long."""
         shape = self.model.schema.shape
         for example in examples:
-            if example.shape != shape:
+            if not shape.admits(example.shape):
                 raise UserError(f"{source}: has {example.shape}, but the run reads {shape}")
             if max(map(len, example.texts + example.choices)) > LONGEST_TEXT:
                 raise UserError(f"{source}: a text has over {LONGEST_TEXT:,} characters; split it")
@@ -84,7 +84,7 @@ class Run:
     def rules(self, flags: Mapping[str, Any] = frozendict()) -> Rules:
         """For the files that it is given to explain or to score."""
         reads_query = bool(self.model.schema.shape.choices)
-        return replace(rules(self.model.settings, flags), reads_query=reads_query)
+        return replace(rules(self.model.settings, flags, self.labels), reads_query=reads_query)
 
     def require_labels(self, labels: tuple[str, ...], name: object) -> None:
         """Of a run that is to work beside another."""
@@ -105,6 +105,8 @@ def configure(**given: Any) -> Settings:
     for name, known in (("method", METHODS), ("estimator", ESTIMATORS)):
         if name in given and given[name] not in known:
             raise UserError(f"--{name} must be one of {', '.join(known)}, not {given[name]}")
+    if given.get("classifier"):
+        given.setdefault("method", "fitted")
     method = METHODS[given.get("method", Settings.method)]
     for name, value in method.fixed.items():
         if given.get(name, value) != value:
@@ -114,6 +116,15 @@ def configure(**given: Any) -> Settings:
             )
     settings = resolve(**{**method.defaults, **method.fixed, **given})
     settings = in_safe_dtype(settings, given.get("dtype"))
+    if settings.classifier and not method.takes_classifier:
+        raise UserError(
+            f"--method {settings.method} trains a classifier of its own; "
+            "with --classifier, leave it out or use l2e"
+        )
+    if settings.classifier and settings.encoder != settings.classifier:
+        raise UserError("--classifier brings its own encoder; leave out --encoder")
+    if settings.teacher != Settings.teacher and not method.has_teacher:
+        raise UserError("--teacher is for --method l2e")
     if settings.highlights != 1 and not settings.plausibility:
         raise UserError("--highlights does nothing while --plausibility is 0; leave it out")
     if settings.effect not in (0, Settings.effect) and not settings.faithfulness:
@@ -137,6 +148,8 @@ def new(settings: Settings, labels: tuple[str, ...], texts: int = 2, choices: in
     """An untrained run, from public weights."""
     name = settings.encoder
     shape = Shape(texts, choices)
+    if settings.classifier and choices:
+        raise UserError(f"{settings.dataset}: has {shape}; a classifier reads 1 text or 2")
     if texts + bool(choices) > 2:
         raise UserError(f"{settings.dataset}: has {shape}; a run reads two things at most")
     network: Encoder | T5
@@ -144,16 +157,27 @@ def new(settings: Settings, labels: tuple[str, ...], texts: int = 2, choices: in
         network = pretrained.load_t5(name)
     else:
         network = pretrained.load_encoder(name, settings.max_length or 0)
-    tokenizer = pretrained.load_tokenizer(name)
+        if settings.classifier and network.config.sparse:
+            raise UserError(f"{name}: cannot read {settings.max_length} tokens; lower --max-length")
+    tokenizer = pretrained.load_tokenizer(name, tokenizer_for(settings))
     if tokenizer.backend.get_vocab_size() > network.config.vocab:
         raise UserError(f"{name}: the tokenizer has more pieces than the weights have rows")
     torch.manual_seed(settings.seed)
-    return assemble(network, Schema(tokenizer, labels, shape), settings)
+    run = assemble(network, Schema(tokenizer, labels, shape), settings)
+    if settings.classifier:
+        pretrained.load_head(run.model.task.head, run.model.config, name)
+    return run
+
+
+def tokenizer_for(settings: Settings) -> type[Tokenizer]:
+    return ExactTokenizer if settings.classifier else Tokenizer
 
 
 def assemble(network: Encoder | T5, schema: Schema, settings: Settings) -> Run:
-    model = METHODS[settings.method](network, schema, settings).to(settings.device)
-    return Run(model, model.schema.tokenizer, schema.labels)
+    model = METHODS[settings.method](network, schema, settings)
+    if settings.classifier:
+        model.task.head = pretrained.make_head(model.config, len(schema.labels))
+    return Run(model.to(settings.device), model.schema.tokenizer, schema.labels)
 
 
 # Its folder ---------------------------------------------------------------------------------------
@@ -178,7 +202,7 @@ def settings_for(folder: Path, resume: bool, given: dict[str, Any]) -> Settings:
     """The settings of a new run in `folder`, or of the one there that is to be resumed."""
     if given.get("dataset", "toy") not in DATASETS:  # to find it from any working directory
         given = given | {"dataset": str(users_path(given["dataset"]).resolve())}
-    if not (folder / SETTINGS).exists():
+    if not is_run(folder):
         others = [p for p in folder.glob("*") if p.name != LOCK and p.suffix != ".partial"]
         if others or folder.is_file():
             raise UserError(
@@ -251,18 +275,25 @@ def save_threshold(folder: Path, threshold: float) -> None:
 
 def seen(folder: Path, *splits: str) -> set[int]:
     """The keys of its "train" rows, and of its "val" rows. Formats 1 and 2 did not keep them."""
-    if describe(folder)[0].old_labels:
+    if not is_run(folder) or describe(folder)[0].old_labels:
         return set()
     with reading(folder / SEEN, RESTORE), np.load(folder / SEEN) as keys:
         return {*keys[split].tolist() for split in splits}
 
 
-def rules(settings: Settings, flags: Mapping[str, Any] = frozendict()) -> Rules:
+def rules(
+    settings: Settings, flags: Mapping[str, Any] = frozendict(), labels: tuple[str, ...] = ()
+) -> Rules:
     """How a run reads files. A column that `flags` names must be there, and its own may be."""
     settings = replace(settings, **{name: flags[name] for name in COLUMNS if name in flags})
     required = [*np.ravel(flags[name]).tolist() for name in COLUMNS if flags.get(name)]
     columns = {name: getattr(settings, name) for name in COLUMNS}
-    return Rules(settings.old_labels, settings.seed, tuple(required), **columns)
+    classes = labels if settings.classifier else ()
+    return Rules(settings.old_labels, settings.seed, classes, tuple(required), **columns)
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / SETTINGS).exists()
 
 
 def finished(folder: Path) -> bool:
@@ -280,9 +311,10 @@ def tidy(folder: Path) -> None:
 
 def describe(folder: Path) -> tuple[Settings, dict[str, Any]]:
     """A run's settings, and all of its settings.json in today's format."""
-    if not (folder / SETTINGS).exists():
+    if not is_run(folder):
         raise UserError(
-            f"{folder} is not a run: it has no {SETTINGS}; name a folder that train.py wrote"
+            f"{folder} is not a run: it has no {SETTINGS}; name a folder that train.py wrote, "
+            "or for a classifier, add an --explainer"
         )
     with reading(folder / SETTINGS, RESTORE):
         saved = json.loads((folder / SETTINGS).read_bytes())
@@ -308,7 +340,7 @@ def rebuild(folder: Path, settings: Settings) -> Run:
     """The run's network, still without its weights."""
     saved = describe(folder)[1]
     with reading(folder / TOKENIZER, RESTORE):
-        tokenizer = Tokenizer((folder / TOKENIZER).read_text())
+        tokenizer = tokenizer_for(settings)((folder / TOKENIZER).read_text())
     with reading(folder / SETTINGS, RESTORE):
         schema = Schema(tokenizer, tuple(saved["labels"]), Shape(*saved["shape"]))
         config = saved["encoder"]
@@ -318,7 +350,11 @@ def rebuild(folder: Path, settings: Settings) -> Run:
 
 
 def load(
-    folder: str | Path, device: str = "auto", dtype: str = "auto", k: Sequence[Size] | None = None
+    folder: str | Path,
+    device: str = "auto",
+    dtype: str = "auto",
+    k: Sequence[Size] | None = None,
+    or_classifier: bool = False,  # whether `folder` may instead be a classifier's, or its hub name
 ) -> Run:
     """A run with its best weights, ready to predict at its own k or these.
 
@@ -326,9 +362,14 @@ def load(
     """
     folder = Path(folder).expanduser()
     here = resolve(device=device, dtype=dtype)
+    ks = tuple(size for size in k or () if isinstance(size, int))
+    if or_classifier and not is_run(folder):
+        name = folder.as_posix()
+        settings = replace(here, method="plain", classifier=name, encoder=name, k=ks or here.k)
+        return new(settings, pretrained.class_names(name), texts=0)
+
     saved = describe(folder)[0]
-    ks = tuple(size for size in k or () if isinstance(size, int)) or saved.k
-    settings = replace(saved, device=here.device, dtype=here.dtype, compile=False, k=ks)
+    settings = replace(saved, device=here.device, dtype=here.dtype, compile=False, k=ks or saved.k)
     run = rebuild(folder, in_safe_dtype(settings, dtype))
     if not finished(folder):
         notice(f"{folder} has not finished; train.py --out {folder} --resume goes on with it")

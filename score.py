@@ -57,7 +57,7 @@ def test_examples(run: runs.Run, args: Namespace) -> list[Example]:
     rules = run.rules(vars(args))
     trained = runs.seen(args.run, "train")
     if name in data.DATASETS:
-        examples = data.load_test(name, run.labels, args.data_dir)
+        examples = data.load_test(name, run.labels, args.data_dir, rules=rules)
         count_overlap(examples, trained, name)
         return examples
 
@@ -83,10 +83,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = flags.parse(parser, argv)
 
     with command():
-        name = args.dataset or runs.describe(args.run)[0].dataset
         flags.check(args)
-        run = runs.load(args.run, args.device, args.dtype, args.k)
+        if args.explainer and not args.dataset and not runs.is_run(args.run):
+            raise UserError(f"{args.run} is not a run; to score a classifier, add a --dataset")
+        run = runs.load(args.run, args.device, args.dtype, args.k, bool(args.explainer))
         settings = run.model.settings
+        name = args.dataset or settings.dataset
+        if args.audit and settings.classifier:
+            raise UserError("--audit is for a classifier that was trained beside its extractor")
         explainers = scoring.pick_explainers(run.model, args.explainer, args.steps)
         if not explainers and (args.eraser or args.audit):
             raise UserError(

@@ -20,12 +20,15 @@ BIGBIRD = "google/bigbird-roberta-base"
 COLUMNS = ("text_column", "label_column", "highlight_column", "id_column")
 AUTO = "auto"  # as a k: each text gets as many words as it needs
 IG_STEPS = 50  # of integrated gradients
+CUTS = 500  # that lime and shap try on a text
 
 type Size = int | str  # of a rationale: a percent of the words, or AUTO
 
 # For --help, which must not wait for torch. A fork's own are accepted without being named here.
 DATASET_NAMES = "a file, a folder, toy (synthetic), esnli-small, esnli, cose or movies"
-METHOD_NAMES = "refer, refer-paper, unirex-dlm, unirex-slm, sgt, fresh, a2r, plain, judge, pte, etp"
+METHOD_NAMES = """refer, refer-paper, unirex-dlm, unirex-slm, sgt, fresh, a2r, plain, fitted, l2e,
+    judge, pte or etp; with --classifier, fitted"""
+ENCODER_NAMES = "hub name or folder: BERT, DistilBERT, RoBERTa, XLM-R, BigBird or T5"
 ESTIMATOR_NAMES = "the gradient through top-k: aimle, imle, ste or none"
 
 
@@ -50,9 +53,8 @@ class Settings:
     preset: str = setting(
         "laptop", "a set of defaults; on CUDA, gpu", choices=["laptop", "gpu", "paper"]
     )
-    encoder: str = setting(
-        MINILM, "hub name or folder: BERT, RoBERTa, BigBird or T5", paper=BIGBIRD
-    )
+    encoder: str = setting(MINILM, ENCODER_NAMES, paper=BIGBIRD)
+    classifier: str = setting("", "hub name or folder of a trained one, to explain as it is")
     data_dir: str | None = setting(None, "where data is kept: $REFER_DATA or ~/.cache/nanorefer")
     text_column: tuple[str, ...] = setting((), "a file's column of texts, or two", nargs="+")
     label_column: str = setting("", "its column of labels")
@@ -66,6 +68,9 @@ class Settings:
         (50,), "the rationale's size, in percent of the words", 1, 100, type=int, nargs="+"
     )
     estimator: str = setting("aimle", ESTIMATOR_NAMES)
+    teacher: str = setting(
+        "loo", "the explainer that l2e copies", choices=["loo", "gate", "gxi", "ig", "lime", "shap"]
+    )
     highlights: float = setting(1.0, "the share of training rows that keep their highlight", 0, 1)
 
     epochs: int = setting(4, "passes over the training rows", 1, paper=10)
@@ -118,14 +123,17 @@ PAPER = frozendict({each.name: each.metadata["paper"] for each in fields(Setting
 GPU = frozendict(encoder=BIGBIRD, lr=1e-4, layer_decay=0.9, epochs=3, train_size=50_000)
 PRESETS: dict[str, Any] = {"laptop": {}, "gpu": GPU, "paper": PAPER}
 FOR_DATASET: dict[tuple[str, str], Any] = {  # what a data set changes in a preset
-    # Its labels are certain, and soon learnt.
-    ("toy", "laptop"): {"faithfulness": 1.0, "smoothing": 0.0, "epochs": 1, "lr": 6e-4},
+    # Its labels are certain, so nothing need hold it back, and 80 small steps learn them.
+    ("toy", "laptop"): {"epochs": 1, "batch_size": 16, "lr": 1.5e-4, "faithfulness": 0.3}
+    | {"smoothing": 0.0, "dropout": 0.0, "layer_decay": 1.0},
     ("cose", "laptop"): {"epochs": 2, "lr": 2e-4},  # a row is five sequences
     ("movies", "laptop"): {"max_length": 4096, "batch_size": 8, "lr": 2e-4, "epochs": 1},
     ("esnli", "gpu"): {"train_size": None, "epochs": 1, "batch_size": 256},
     ("movies", "gpu"): {"max_length": 4096, "batch_size": 8, "lr": 5e-5},
     ("movies", "paper"): {"max_length": 4096},
 }
+# What --classifier changes in any preset. Its encoder is mostly larger than MiniLM.
+FOR_CLASSIFIER = frozendict(lr=2e-4, epochs=3, max_length=None)
 
 
 def resolve(**given: Any) -> Settings:
@@ -143,6 +151,8 @@ def resolve(**given: Any) -> Settings:
         defaults["batch_size"] = defaults.get("batch_size", Settings.batch_size) * ranks.WORLD
         if device.type == "cuda":
             defaults["batch_tokens"] = hardware.tokens_that_fit(device)
+    if given.get("classifier"):
+        defaults |= dict(FOR_CLASSIFIER, encoder=given["classifier"])
     return Settings(**defaults | given)
 
 

@@ -4,6 +4,7 @@ python train.py                          # synthetic data, about a minute
 python train.py --dataset esnli-small    # real data, some minutes on a laptop
 python train.py --dataset esnli-small --resume
 python train.py --dataset my_reviews.csv --method sgt
+python train.py --dataset my_reviews.csv --classifier path/to/yours   # train only an extractor
 torchrun --nproc_per_node 4 train.py --dataset esnli
 """
 
@@ -128,6 +129,8 @@ def main(argv: list[str] | None = None) -> None:
     folder = (given.pop("out") or runs.default_folder(given, resume)).expanduser()
     advice = f"interrupted; to go on, run the same command with --out {folder} --resume"
     with command(advice), ranks.joined():
+        if "classifier" in given and "dataset" not in given and not resume:
+            raise UserError("--classifier needs a --dataset: texts like those that it will explain")
         if resume and not folder.exists():
             raise UserError(f"{folder} does not exist, so there is no run to resume; check --out")
         train(runs.settings_for(folder, resume, given), folder, resume)

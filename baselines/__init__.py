@@ -5,6 +5,7 @@ To add an explainer, list it in `EXPLAINERS`.
 """
 
 from baselines.explainers import EXPLAINERS, Explainer
+from baselines.fitted import L2E, Fitted
 from baselines.methods import (
     A2R,
     FRESH,
@@ -29,6 +30,8 @@ METHODS: dict[str, type[Method]] = {
     "fresh": FRESH,
     "a2r": A2R,
     "plain": Plain,
+    "fitted": Fitted,
+    "l2e": L2E,
     "judge": Judge,
     "pte": PtE,
     "etp": EtP,

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,10 +17,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 
+from baselines.regression import lime_kernel, regress, shapley_kernel
 from formats import Batch
 from method import Method
 from refer import TaskModel
-from settings import IG_STEPS
+from settings import CUTS, IG_STEPS
 
 
 class Explainer(NamedTuple):
@@ -31,6 +33,7 @@ class Explainer(NamedTuple):
     # A control asks the model nothing. It stands in for the selection of a method that makes one.
     is_control: bool = False
     gap: Callable | None = None  # how far the scores are from exact, if they are a sum over steps
+    has_steps: bool = False  # whether `rank` takes `steps`, of which more are slower and better
 
 
 def of_class(values: Tensor, labels: Tensor) -> Tensor:
@@ -143,10 +146,14 @@ def gold(model: Method, batch: Batch) -> Tensor:
 
 
 EXPLAINERS = {
-    "ig": Explainer(integrated_gradients, needs_gradient=True, gap=completeness_gap),
+    "ig": Explainer(
+        integrated_gradients, needs_gradient=True, gap=completeness_gap, has_steps=True
+    ),
     "gxi": Explainer(gradient_x_input, needs_gradient=True),
     "gate": Explainer(gate_gradient, needs_gate=True),
     "loo": Explainer(leave_one_out),
+    "lime": Explainer(partial(regress, lime_kernel, steps=CUTS), has_steps=True),
+    "shap": Explainer(partial(regress, shapley_kernel, steps=CUTS), has_steps=True),
     "random": Explainer(random, signed=False, is_control=True),
     "gold": Explainer(gold, signed=False, is_control=True, needs_highlights=True),
 }

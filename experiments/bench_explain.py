@@ -1,81 +1,128 @@
-"""`bench.py explain`: words explained a second, beside captum's integrated gradients on
-transformers.
+"""`bench.py explain`: faithfulness against time, for our explainers, shap, lime and captum.
 
-All have the same weights, dtype, steps and baseline. Captum runs one example at a time, as its
-tutorials do, and in length-sorted batches at two sizes, of which the faster counts. Ours is
-`scoring.predict`.
+All explain one public classifier, in one dtype, on the same rows, and one function scores their
+rankings. The two runs are measure.py's. The libraries take seconds a text, so the table is of a
+sample; beside it, the explainers that are fast enough are scored on more rows.
 """
 
+import json
+import re
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from captum.attr import LayerIntegratedGradients  # type: ignore[import-untyped]
-from torch import Tensor
-from transformers import AutoModel
+from matplotlib.figure import Figure
+from numpy import ndarray
+from torch.nn.utils.rnn import pad_sequence
 
 import data
 import runs
-from formats import collate
-from hardware import autocast
-from scoring import pick_explainers, predict
-from settings import AUTO, Settings
-from timing import race
+import scoring
+from baselines import Explainer
+from formats import Example, Row
+from libraries import Libraries
+from metrics import AOPC_KS
+from record import RESULTS
+from settings import Settings
+from timing import seconds
 
-ROWS, STEPS = 16, 50
+RUN = Path("runs/measure/sst2-fitted")
+SAMPLE = {"sst": 40, "movies": 30}
+MANY = 500
+FAST = ("extractor", "gate", "loo")
+OURS = ("extractor", "gate", "gxi", "loo", "ig", "lime", "shap")
+
+type Rankings = dict[str, ndarray]  # by text
+
+
+def sentences_of_movies() -> list[Example]:
+    """The test reviews have a sentence on each line."""
+    lines = [*review.texts[0].splitlines() for review in data.load_dataset("movies").test]
+    return [Example((line.strip(),)) for line in lines if len(re.findall(r"\w\w+", line)) > 2]
+
+
+def faithfulness(run: runs.Run, rows: list[Row], rankings: Rankings) -> ndarray:
+    """Each row's comprehensiveness less sufficiency."""
+
+    def look_up(_: object, batch: Any) -> torch.Tensor:
+        scores = [torch.tensor(rankings[row.example.texts[0]]).float() for row in batch.rows]
+        return pad_sequence(scores, batch_first=True).to(batch.words.device)
+
+    found = []
+    for p in scoring.predict(run.model, rows, {"given": Explainer(look_up)}, AOPC_KS):
+        _, on_r, on_rest = np.mean([p.ranking.cut[k][:, p.label] for k in AOPC_KS], 0)
+        found.append(on_r - on_rest)
+    return np.array(found)
+
+
+def by_us(run: runs.Run, name: str, rows: list[Row], rankings: Rankings) -> None:
+    """From the texts, as the libraries start, and with the prediction."""
+    explainers = scoring.pick_explainers(run.model, None if name == "extractor" else name)
+    rows = run.encode([row.example for row in rows], "the sample")
+    for p in scoring.predict(run.model, rows, explainers):
+        rankings[p.row.example.texts[0]] = p.ranking.scores
+
+
+def by_library(libraries: Libraries, name: str, rows: list[Row], rankings: Rankings) -> None:
+    texts = [row.example.texts[0] for row in rows]
+    for text, label in zip(texts, libraries.probabilities(texts).argmax(1).tolist(), strict=True):
+        rankings[text] = getattr(libraries, name)(text, label)
+
+
+def compare(run: runs.Run, rows: list[Row], contenders: dict[str, Callable]) -> dict[str, Any]:
+    figures = {}
+    by_row = {}
+    for name, explain in contenders.items():
+        rankings: Rankings = {}
+        explain(rows if name in FAST else [min(rows, key=lambda row: row.size)], {})  # warms up
+        took = seconds(partial(explain, rows, rankings), run.model.settings)
+        by_row[name] = faithfulness(run, rows, rankings)
+        lead = by_row[name] - by_row["extractor"]
+        figures[name] = {
+            "f": by_row[name].mean(),
+            "error_of_lead": lead.std(ddof=1) / len(rows) ** 0.5,
+            "ms": 1000 * took / len(rows),
+        }
+        print(f"  {name:12} F {figures[name]['f']:6.3f} {figures[name]['ms']:9.1f} ms", flush=True)
+    return {"rows": len(rows), "explainers": figures}
 
 
 def bench(settings: Settings) -> dict[str, Any]:
-    run = runs.new(settings, data.NLI_LABELS)
-    theirs, test = (
-        AutoModel.from_pretrained(settings.encoder).to(settings.device).eval(),
-        data.load_dataset("esnli-small").test,
-    )
-    rows, many = (
-        sorted(run.encode(data.sample(test, n, 0), "test"), key=lambda row: row.size)
-        for n in (ROWS, 1000)
-    )
+    run = runs.load(RUN, settings.device, settings.dtype)
+    classifier = run.model.settings.classifier
+    libraries = Libraries(classifier, settings.device, settings.dtype)
+    contenders: dict[str, Callable] = {name: partial(by_us, run, name) for name in OURS}
+    contenders["captum ig"] = partial(by_library, libraries, "integrated_gradients")
+    contenders["shap library"] = partial(by_library, libraries, "shap")
+    contenders["lime library"] = partial(by_library, libraries, "lime")
 
-    def logits(ids: Tensor, types: Tensor, mask: Tensor) -> Tensor:
-        types = types.clamp(max=theirs.config.type_vocab_size - 1)
-        return run.model.task.head(
-            theirs(ids, token_type_ids=types, attention_mask=mask).last_hidden_state[:, 0]
-        )
+    sst = data.load_dataset(run.model.settings.dataset, rules=run.rules()).test
+    figures = {"classifier": classifier} | json.loads((RUN / runs.METRICS).read_text())["train"]
+    for name, examples in (("sst", sst), ("movies", sentences_of_movies())):
+        print(f"{name}, {MANY} rows and then {SAMPLE[name]}")
+        many, few = (run.encode(data.sample(examples, n, 0), name) for n in (MANY, SAMPLE[name]))
+        figures[f"{name}, many"] = compare(run, many, {each: contenders[each] for each in FAST})
+        figures[name] = compare(run, few, contenders)
+    plot(figures["sst"], RESULTS / "bench/explain.png")
+    return figures
 
-    def captum(size: int, internal: int | None) -> None:
-        method = LayerIntegratedGradients(logits, theirs.embeddings.word_embeddings)
-        for start in range(0, len(rows), size):
-            batch = collate(rows[start : start + size], settings.device)
-            blank, others = (
-                batch.ids.where(batch.word_index < 0, theirs.config.pad_token_id),
-                (batch.types, batch.mask),
-            )
-            with autocast(settings.device, settings.dtype):
-                with torch.no_grad():
-                    target = logits(batch.ids, *others).argmax(1)
-                method.attribute(
-                    batch.ids, blank, target, others, STEPS, internal_batch_size=internal
-                )
 
-    own = pick_explainers(run.model)
-    jobs: dict[str, Any] = {
-        "captum, one at a time": (partial(captum, 1, None), rows),
-        "captum, 2 examples by 100": (partial(captum, 2, 100), rows),
-        "captum, 4 examples by 200": (partial(captum, 4, 200), rows),
-        "our integrated gradients": (
-            partial(predict, run.model, rows, pick_explainers(run.model, "ig", STEPS)),
-            rows,
-        ),
-        "REFER's extractor": (partial(predict, run.model, many, own), many),
-        # explain.py's default. Untrained, the search starts from one word, which is its slowest.
-        "the same, sized and checked": (partial(predict, run.model, many, own, [AUTO]), many),
-    }
-    seconds = race({name: job for name, (job, _) in jobs.items()}, settings)
-    speed = {
-        name: sum(len(row.gold) for row in explained) / seconds[name]
-        for name, (_, explained) in jobs.items()
-    }
-    print(f"explaining e-SNLI test rows: {settings.encoder}, {STEPS} steps")
-    for name, value in speed.items():
-        print(f"  {name:28} {value:9.1f} words/s")
-    return {"encoder": settings.encoder, "steps": STEPS, "words_per_second": speed}
+def plot(found: dict[str, Any], path: Path) -> None:
+    figure = Figure((7, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for name, point in found["explainers"].items():
+        colour = "#c25700" if name == "extractor" else "#1565c0" if name in OURS else "#59636e"
+        place = point["ms"], point["f"]
+        axes.plot(*place, "o" if name in OURS else "s", color=colour)
+        above = name not in ("shap", "shap library", "captum ig")
+        offset = 0, 7 if above else -14
+        axes.annotate(name, place, offset, textcoords="offset points", ha="center", color=colour)
+    axes.set_xscale("log")
+    axes.margins(0.1, 0.15)
+    axes.set_xlabel(f"milliseconds a text, on {found['rows']} SST sentences (squares: not ours)")
+    axes.set_ylabel("comprehensiveness less sufficiency")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110, metadata={"Software": None})

@@ -16,12 +16,14 @@ from pathlib import Path
 
 import clone  # noqa: F401
 
+import data
 import runs
 import train
 from record import record, scored
 from settings import resolve
 
-TOY = "--epochs 4 --lr 4e-4"  # one epoch, the default, is enough only with highlights
+TOY = "--epochs 4"  # one epoch, the default, is enough only with highlights
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 UNGUIDED = "--plausibility 0 --effect 0"
 COMMANDS = {
     "toy": "--dtype float32",
@@ -29,6 +31,7 @@ COMMANDS = {
     "esnli-small-pte": "--dataset esnli-small --method pte",
     "esnli-small-etp": "--dataset esnli-small --method etp",
     "sst": "--dataset $REFER_DATA/sst",
+    "sst2-fitted": f"--dataset runs/measure/sst-texts --classifier {SST2}",
     "cose": "--dataset cose",
     "movies": "--dataset movies",
     "movies-512": "--dataset movies --max-length 512",
@@ -48,6 +51,7 @@ for seed in range(3):
 
 SCORES = {  # score.py commands, on a run above
     "scores/audit": "esnli-small --audit --eval-size 2000",
+    "faithful/sst-audit": "sst --audit",
     "scores/mnli": "esnli-small --dataset mnli --eval-size 3000",
     "scores/hans": "esnli-small --dataset hans --eval-size 3000",
     "scores/cad": "esnli-small --dataset cad",
@@ -58,6 +62,14 @@ for explainer in ("own", "loo", "gate", "gxi", "ig", "gold"):
     if explainer in ("own", "loo", "gate"):
         for run in ("esnli-small", "sst"):
             SCORES[f"faithful/{run}-{explainer}"] = f"{run} --eval-size 1000{flag}"
+
+
+def write_sst_without_labels(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    sst = data.load_dataset(os.path.expandvars("$REFER_DATA/sst"))
+    for split in ("train", "val", "test"):
+        lines = [json.dumps({"text": example.texts[0]}) for example in getattr(sst, split)]
+        (folder / f"{split}.jsonl").write_text("\n".join(lines))
 
 
 def measure(name: str) -> None:
@@ -72,6 +84,8 @@ def measure(name: str) -> None:
     else:
         out, command = Path("runs/measure", name), f"{COMMANDS[name]} --preset laptop"
         out.mkdir(parents=True, exist_ok=True)
+        if "sst-texts" in command:
+            write_sst_without_labels(Path("runs/measure/sst-texts"))
         train.main([*os.path.expandvars(command).split(), "--out", str(out), "--resume"])
         settings, results = runs.describe(out)[0], json.loads((out / runs.METRICS).read_text())
         named = replace(settings, dataset=results["dataset"].split()[0])  # not this machine's path

@@ -122,7 +122,7 @@ def encode(example: Example, tokenizer: Tokenizer, max_length: int) -> Row:
     layouts = tokenizer.layouts(example, max_length // 3)
     texts = [tokenizer.pieces(text, example.unspaced, max_length) for text in example.texts]
     spare = max_length - max(map(len, layouts))  # a layout already counts one token for each text
-    truncated = truncate(texts, len(texts) + max(0, spare))
+    truncated = tokenizer.truncate(texts, len(texts) + max(0, spare))
     lengths = tuple(map(len, texts))
 
     tokens: list[tuple[int, int, int]] = []
@@ -142,21 +142,6 @@ def encode(example: Example, tokenizer: Tokenizer, max_length: int) -> Row:
     marks = b"".join(marks[:n] for marks, n in zip(highlight, lengths, strict=True))
     gold = np.frombuffer(marks, bool)
     return Row(example, np.array(tokens, TOKEN), tuple(widths), lengths, gold, truncated)
-
-
-def truncate(texts: list[list[list[int]]], room: int) -> bool:
-    """While the texts have more pieces than `room`, the longest loses its last word. Did any?"""
-    sizes = [sum(map(len, text)) for text in texts]
-    too_long = sum(sizes) > room
-    while sum(sizes) > room:
-        longest = sizes.index(max(sizes))
-        text = texts[longest]
-        if len(text) > 1:
-            sizes[longest] -= len(text.pop())
-        else:  # a text keeps at least the start of its first word
-            sizes[longest] = min(room, sizes[longest] - 1)
-            text[0] = text[0][: sizes[longest]]
-    return too_long
 
 
 def collate(rows: Sequence[Row], device: str = "cpu", step: Sequence[Row] = ()) -> Batch:

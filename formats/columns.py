@@ -30,6 +30,7 @@ class Rules:
     # A run of format 1 or 2 keeps the classes, rows and words that it had. Its seed split its file.
     old_labels: tuple[str, ...] = ()
     seed: int = 0
+    classes: tuple[str, ...] = ()  # of a --classifier. With them, rows need no labels
     required: tuple[str, ...] = ()  # the columns that this command's flags name
     reads_query: bool = False  # whether its training rows had queries that differ
     # The user's own names for the columns. They come before the usual ones.

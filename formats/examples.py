@@ -66,10 +66,15 @@ def split_choices(choices: Any) -> tuple[str, ...]:
 
 
 class Shape(NamedTuple):
-    texts: int
+    texts: int  # 0 for a classifier that has no run, and reads what it is given
     choices: int  # 1 is a lone query
 
+    def admits(self, other: Shape) -> bool:
+        return self == other if self.texts else other.texts <= 2 and not other.choices
+
     def __str__(self) -> str:
+        if not self.texts:
+            return "1 text or 2"
         texts = "1 text" if self.texts == 1 else f"{self.texts} texts"
         choices = "a query" if self.choices == 1 else f"{self.choices} choices"
         return f"{texts} and {choices}" if self.choices else texts

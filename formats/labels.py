@@ -103,18 +103,33 @@ def labelled_examples(path: Path, lines: list[Line], labels: Sequence[str]) -> l
     return examples
 
 
-def every_example(path: Path, table: Table, labels: Sequence[str]) -> list[Example]:
+def classifier_numbers(labels: Sequence[str]) -> dict[str, int]:
+    """As `label_numbers`, and a class may be given by its number where that is unambiguous."""
+    numbers = label_numbers(labels)
+    names = tuple(map(key, labels))
+    reordered_nli = set(names) == set(NLI_LABELS) and names != NLI_LABELS
+    if reordered_nli or any(name.lstrip("-").isdigit() for name in names):
+        return numbers
+    if names != NLI_LABELS:
+        del numbers["-1"]  # a scale from -1 is not its numbering
+    return numbers | {str(number): number for number in range(len(labels))}
+
+
+def every_example(path: Path, table: Table, labels: Sequence[str], rules: Rules) -> list[Example]:
     """To explain: one for each row, named by its id or else its number from 1."""
     if not table.lines:
         raise UserError(f"{path}: no row has its text")
     require_one_shape(path, table.lines)
-    numbers = label_numbers(labels)
-    if unknown := [line.label for line in table.lines if key(line.label) not in numbers]:
+    numbers = classifier_numbers(labels) if rules.classes else label_numbers(labels)
+    written = dict.fromkeys(line.label for line in table.lines)
+    if unknown := [label for label in written if key(label) not in numbers]:
         notice(
             f"{path}: {table.columns.label} has {unknown[0][:40]!r}, which is none of the run's "
             "labels, so no gold labels are shown"
         )
         numbers = {}
+    elif rules.classes and any(label.isdigit() and label not in labels for label in written):
+        notice(f"{path}: reading the labels 0, 1, ... as {', '.join(labels)[:200]}")
     return [
         replace(example, label=numbers.get(key(label), NO_LABEL), ids=example.ids or (str(i),))
         for i, (_, label, example) in enumerate(table.lines, 1)
@@ -124,10 +139,18 @@ def every_example(path: Path, table: Table, labels: Sequence[str]) -> list[Examp
 def read_file(
     path: Path, labels: Sequence[str], labelled: bool = True, rules: Rules = USUAL
 ) -> list[Example]:
-    table = read_lines(path, rules, labelled)
-    if labelled:
+    """If `labelled`, the rows to train on or to score. Otherwise every row, whatever it lacks."""
+    needs_labels = labelled and not rules.classes
+    table = read_lines(path, rules, needs_labels)
+    if needs_labels:
         return labelled_examples(path, table.lines, labels)
-    return every_example(path, table, labels)
+    examples = every_example(path, table, labels, rules)
+    kept = [example for example in examples if not (labelled and example.is_empty)]
+    if not kept:
+        raise UserError(f"{path}: no row has its text")
+    if len(kept) < len(examples):
+        notice(f"{path}: skipped {len(examples) - len(kept):,} rows with no text")
+    return kept
 
 
 def from_dicts(items: list, labels: Sequence[str], rules: Rules) -> list[Example]:
@@ -142,4 +165,4 @@ def from_dicts(items: list, labels: Sequence[str], rules: Rules) -> list[Example
                 "pass its column of texts alone, or call it text"
             )
         records.append((i, record))
-    return every_example(source, from_records(records, source, rules), labels)
+    return every_example(source, from_records(records, source, rules), labels, rules)

@@ -55,9 +55,12 @@ def read_dataset(path: Path, rules: Rules = USUAL, published: bool = False) -> D
     if "train" not in files:
         raise UserError(f"{path}: has no train.csv, train.tsv or train.jsonl")
     source = files.pop("train")
-    table = read_lines(source, rules, labelled=True)
-    labels = rules.old_labels or label_set(source, table)
-    train = labelled_examples(source, table.lines, labels)
+    if labels := rules.classes:
+        train = read_file(source, labels, rules=rules)
+    else:
+        table = read_lines(source, rules, labelled=True)
+        labels = rules.old_labels or label_set(source, table)
+        train = labelled_examples(source, table.lines, labels)
     if not 2 <= len(labels) <= 1000:
         raise UserError(
             f"{source}: has {len(labels):,} different labels; training needs from 2 to 1,000"

@@ -15,27 +15,31 @@ FIRST = -1
 SECOND = -2
 
 
-def open_backend(source: str) -> tuple[Any, Callable]:
+def open_backend(source: str, markers_as_text: bool = True) -> tuple[Any, Callable]:
     """A tokenizer and its `encode`: all that differs between tokenizers 1 and 0.23.
 
-    Some files pad and truncate to 128, which we turn off. A literal "[SEP]" in a text is text.
+    Some files pad and truncate to 128, which we turn off.
     """
     backend: Any = tokenizers.Tokenizer.from_str(source)
     if hasattr(backend, "compile"):
         backend = backend.compile()
-        encode = partial(backend.encode, padding=None, truncation=None, encode_special_tokens=True)
+        encode = partial(
+            backend.encode, padding=None, truncation=None, encode_special_tokens=markers_as_text
+        )
         return backend, lambda a, b=None, **options: encode((a, b) if b else a, **options)
     backend.no_padding()
     backend.no_truncation()
-    backend.encode_special_tokens = True
+    backend.encode_special_tokens = markers_as_text
     return backend, backend.encode
 
 
 class Tokenizer:
+    markers_as_text = True  # a "[SEP]" that is typed in a text is only text
+
     def __init__(self, source: str) -> None:
         # A tokenizer.json. A run saves it as it came: tokenizers 1 writes what 0.23 cannot read.
         self.source = source
-        self.backend, self.encode = open_backend(source)
+        self.backend, self.encode = open_backend(source, self.markers_as_text)
         unknown = self.backend.token_to_id("[UNK]")
         self.unknown = self.backend.token_to_id("<unk>") if unknown is None else unknown
         if self.unknown is None:
@@ -71,9 +75,12 @@ class Tokenizer:
                 pieces[i] = pieces[i][1:] or [self.unknown]
         return pieces
 
+    def encode_text(self, text: str) -> list[int]:
+        text = text.encode(errors="replace").decode()  # JSON can hold half a character
+        return self.encode(text, add_special_tokens=False).ids
+
     def look_up(self, word: str) -> list[int]:
-        text = word.encode(errors="replace").decode()  # JSON can hold half a character
-        ids = self.encode(text, add_special_tokens=False).ids
+        ids = self.encode_text(word)
         # No piece may pass for a marker, and even a word that is erased needs a piece to score.
         ids = [self.unknown if i in self.markers else i for i in ids]
         return self.cache.setdefault(word, ids or [self.unknown])
@@ -93,3 +100,17 @@ class Tokenizer:
             before + [(piece, kind) for piece in self.ids(choice)[:limit]] + after
             for choice in example.choices
         ]
+
+    def truncate(self, texts: list[list[list[int]]], room: int) -> bool:
+        """While there are more pieces than `room`, the longest text loses a word. Did any?"""
+        sizes = [sum(map(len, text)) for text in texts]
+        too_long = sum(sizes) > room
+        while sum(sizes) > room:
+            longest = sizes.index(max(sizes))
+            text = texts[longest]
+            if len(text) > 1:
+                sizes[longest] -= len(text.pop())
+            else:  # a text keeps at least the start of its first word
+                sizes[longest] = min(room, sizes[longest] - 1)
+                text[0] = text[0][: sizes[longest]]
+        return too_long

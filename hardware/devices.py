@@ -10,6 +10,9 @@ from torch import Tensor
 
 from files import UserError
 
+M_TRIM_THRESHOLD = -1  # as malloc.h numbers them
+M_MMAP_THRESHOLD = -3
+
 
 def pick_device(name: str) -> torch.device:
     if name == "auto":
@@ -53,6 +56,15 @@ def send(values: Any, device: str | torch.device) -> Tensor:
 
 
 def release_memory(batches: int) -> None:
-    """Each kernel that oneDNN keeps pins a hole in glibc's heap: with T5, 25 MB a step."""
-    if batches % 25 == 0 and platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    """Let glibc return freed memory to the system every 25 batches, and at no other time.
+
+    Left to itself it returns some after each layer, and the next has to fault it in again.
+    Yet each kernel that oneDNN keeps pins a hole in the heap: with T5, 25 MB a step.
+    """
+    if batches % 25 != 1 or platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_TRIM_THRESHOLD, 2**30)
+    libc.mallopt(M_MMAP_THRESHOLD, 2**25)  # the largest that it takes
+    if batches > 1:
+        libc.malloc_trim(0)

@@ -13,6 +13,7 @@ lazy from huggingface_hub import _CACHED_NO_EXIST, errors, hf_hub_download, try_
 from files import UserError, cause, reading
 from formats import Tokenizer
 from pretrained.spiece import as_tokenizer_json
+from pretrained.wordpiece import from_vocab
 
 REFETCH = "delete it and fetch it again"
 MARKER = re.compile(r"\[(PAD|UNK|CLS|SEP|MASK)\]|<(/?s|pad|unk|mask|extra_id_\d+)>")
@@ -31,6 +32,12 @@ SAFETENSORS_DTYPES = frozendict(
 
 
 def find(name: str, *filenames: str) -> Path:
+    if path := look_for(name, *filenames):
+        return path
+    raise UserError(f"{name}: has no {' or '.join(filenames)}")
+
+
+def look_for(name: str, *filenames: str) -> Path | None:
     """The first of `filenames` that checkpoint `name` has, downloaded if need be."""
     for filename in filenames:
         if Path(name).is_dir():
@@ -42,40 +49,53 @@ def find(name: str, *filenames: str) -> Path:
             if cached is not _CACHED_NO_EXIST:  # the cache also knows what a model lacks
                 return Path(cached or hf_hub_download(name, filename))
         except errors.HFValidationError as error:
-            raise UserError(f"encoder {name} is neither a folder nor a hub name") from error
-        except errors.RemoteEntryNotFoundError:
-            continue
+            raise UserError(f"{name} is neither a folder nor a hub name") from error
         except Exception as error:  # the hub's HTTP client has exception types of its own
+            status = getattr(getattr(error, "response", None), "status_code", None)
+            if status == 404 and filename != "config.json":  # every checkpoint has that one
+                continue
             if isinstance(try_to_load_from_cache(name, filenames[-1]), str):
                 continue  # offline, and the cache holds a later choice
             raise UserError(
-                f"encoder {name} is not a folder, and its {filename} could not be downloaded from "
+                f"{name} is not a folder, and its {filename} could not be downloaded from "
                 f"huggingface.co ({cause(error.__cause__ or error)}); "
-                "check the name and the network, or give --encoder a folder"
+                "check the name and the network, or give a folder"
             ) from error
-    raise UserError(f"{name}: has no {' or '.join(filenames)}")
+    return None
 
 
 def read_config(name: str) -> dict[str, Any]:
-    path = find(name, "config.json")
+    return read_json(find(name, "config.json"))
+
+
+def read_json(path: Path | None) -> dict[str, Any]:
+    if path is None:
+        return {}
     with reading(path, REFETCH):
         return dict(json.loads(path.read_bytes()))
 
 
-def load_tokenizer(name: str) -> Tokenizer:
+def load_tokenizer(name: str, kind: type[Tokenizer] = Tokenizer) -> Tokenizer:
     if read_config(name).get("model_type") == "big_bird":
         path = find(name, "spiece.model", "tokenizer.json")
     else:
-        path = find(name, "tokenizer.json")
+        path = find(name, "tokenizer.json", "vocab.txt")
     with reading(path, REFETCH):
         if path.suffix == ".model":
-            return Tokenizer(as_tokenizer_json(path.read_bytes()))
-        parts = json.loads(path.read_bytes())
+            return kind(as_tokenizer_json(path.read_bytes()))
+        if path.suffix == ".txt":
+            config = read_json(look_for(name, "tokenizer_config.json"))
+            vocab = path.read_text().removesuffix("\n").split("\n")
+            has_more = len(vocab) < read_config(name).get("vocab_size", 0)
+            added = read_json(look_for(name, "added_tokens.json")) if has_more else {}
+            parts = from_vocab(vocab, config, added)
+        else:
+            parts = read_json(path)
         # We read a "special" token in a user's text as text. That is for the network's own
         # markers, and not for those that were added to be typed, such as [E1].
         for token in parts.get("added_tokens", ()):
             token["special"] = token["special"] and bool(MARKER.fullmatch(token["content"]))
-        return Tokenizer(json.dumps(parts, ensure_ascii=False))
+        return kind(json.dumps(parts, ensure_ascii=False))
 
 
 def read_weights(name: str) -> dict[str, Tensor]:
@@ -86,7 +106,7 @@ def read_weights(name: str) -> dict[str, Tensor]:
         if file.read(1) == b"\x80":  # a bare pickle, where a zip starts with "PK"
             raise UserError(
                 f"{path}: is in torch's old, unzipped format, which cannot be loaded safely; "
-                "give --encoder a copy that has a model.safetensors"
+                "use a copy that has a model.safetensors"
             )
         return torch.load(path, "cpu", weights_only=True)
 

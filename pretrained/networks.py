@@ -16,25 +16,41 @@ from t5 import T5, T5Config
 JOINED = frozendict(qkv=("query", "key", "value"), kv=("k", "v"), wi=("wi_0", "wi_1"))
 
 ENCODER_NAMES = (  # applied in order, from a checkpoint's name to ours
-    (r"^(bert|roberta)\.", ""),
+    (r"^(bert|distilbert|roberta)\.", ""),
     (r"\.gamma$", ".weight"),
     (r"\.beta$", ".bias"),
     (r"^embeddings\.word_embeddings", "tokens"),
     (r"^embeddings\.position_embeddings", "positions"),
     (r"^embeddings\.token_type_embeddings", "types"),
     (r"^embeddings\.LayerNorm", "norm"),
-    (r"^encoder\.layer", "layers"),
+    (r"^(encoder|transformer)\.layer", "layers"),
     (r"attention\.self\.", ""),  # query, key and value, which are then joined as qkv
-    (r"attention\.output\.dense", "out"),
-    (r"attention\.output\.LayerNorm", "attention_norm"),
-    (r"intermediate\.dense", "up"),
-    (r"output\.dense", "down"),
-    (r"output\.LayerNorm", "output_norm"),
+    (r"attention\.q_lin", "query"),  # here, and after each |, is DistilBERT's name
+    (r"attention\.k_lin", "key"),
+    (r"attention\.v_lin", "value"),
+    (r"attention\.output\.dense|attention\.out_lin", "out"),
+    (r"attention\.output\.LayerNorm|sa_layer_norm", "attention_norm"),
+    (r"intermediate\.dense|ffn\.lin1", "up"),
+    (r"output\.dense|ffn\.lin2", "down"),
+    (r"output\.LayerNorm|output_layer_norm", "output_norm"),
 )
 ENCODER_UNUSED = (
-    r"(pooler|cls|lm_head|classifier|qa_outputs)\.|embeddings\.(position|token_type)_ids$"
+    r"(pooler|cls|lm_head|vocab_\w+|(pre_)?classifier|qa_outputs)\."
+    r"|embeddings\.(position|token_type)_ids$"
 )
-VOCABS = frozendict(bert=30522, big_bird=50358, roberta=50265)  # of each family's base model
+# From a config's model_type to our family, and the vocabulary of that family's base model.
+FAMILIES = frozendict(
+    {name: name for name in ("bert", "big_bird", "distilbert", "roberta")}
+    | {"xlm-roberta": "roberta"}
+)
+VOCABS = frozendict(bert=30522, big_bird=50358, distilbert=30522, roberta=50265)
+DISTILBERT_KEYS = frozendict(  # of its config, as the others call them
+    dim="hidden_size",
+    n_layers="num_hidden_layers",
+    n_heads="num_attention_heads",
+    hidden_dim="intermediate_size",
+    activation="hidden_act",
+)
 GELUS = frozendict(gelu="none", gelu_new="tanh", gelu_pytorch_tanh="tanh")
 
 T5_NAMES = (
@@ -51,11 +67,15 @@ T5_UNUSED = r".*\.(embed_tokens|cross\.relative_attention_bias)\."
 
 
 def load_encoder(name: str, max_length: int = 0) -> Encoder:
-    """BERT, RoBERTa or BigBird. Its config may leave out what equals its family's base model's."""
+    """Its config may leave out what equals its family's base model's."""
     theirs = read_config(name)
-    family = theirs.get("model_type", "unknown")
-    if family not in VOCABS:
-        raise UserError(f"{name}: model_type is {family!r}; the encoder loads {', '.join(VOCABS)}")
+    kind = theirs.get("model_type", "unknown")
+    if kind not in FAMILIES:
+        raise UserError(f"{name}: model_type is {kind!r}; the encoder loads {', '.join(FAMILIES)}")
+    family = FAMILIES[kind]
+    if family == "distilbert":
+        theirs |= {ours: theirs[key] for key, ours in DISTILBERT_KEYS.items() if key in theirs}
+        theirs = {"num_hidden_layers": 6} | theirs | {"type_vocab_size": 1}
     big_bird = family == "big_bird"
     activation = theirs.get("hidden_act", "gelu_new" if big_bird else "gelu")
     supported = {
@@ -90,6 +110,8 @@ def load_encoder(name: str, max_length: int = 0) -> Encoder:
     weights = renamed(name, ENCODER_NAMES, ENCODER_UNUSED)
     if "positions.weight" in weights:
         weights["positions.weight"] = weights["positions.weight"][skipped:]
+    if family == "distilbert":  # it has no types
+        weights["types.weight"] = torch.zeros(1, config.width)
     fill(encoder, weights, name)
 
     if max_length > config.positions:  # as BigBird was warm-started from RoBERTa

@@ -8,7 +8,7 @@ import numpy as np
 from numpy import ndarray
 
 import metrics
-from formats import NON_ENTAILMENT, Row
+from formats import NO_LABEL, NON_ENTAILMENT, Row
 from method import Method
 from scoring.predictions import Prediction, Ranking
 from settings import AUTO
@@ -33,8 +33,10 @@ def labels_of(predictions: list[Prediction]) -> tuple[ndarray, ndarray]:
 def score(model: Method, predictions: list[Prediction]) -> Figures:
     """`overall`, and the explanations' figures again for the right and the wrong answers."""
     figures = overall(predictions, model)
-    right = np.equal(*labels_of(predictions))
-    for name, chosen in (("right", right), ("wrong", ~right)):
+    predicted, gold = labels_of(predictions)
+    right = predicted == gold
+    wrong = ~right & (gold != NO_LABEL)
+    for name, chosen in (("right", right), ("wrong", wrong)):
         if part := list(compress(predictions, chosen)):
             figures[name] = {"rows": len(part)} | score_explanations(part, model.settings.k)
     return figures
@@ -42,13 +44,21 @@ def score(model: Method, predictions: list[Prediction]) -> Figures:
 
 def overall(predictions: list[Prediction], model: Method) -> Figures:
     """Every figure that the predictions allow."""
+    figures: Figures = {"rows": len(predictions)}
+    labelled = [p for p in predictions if p.row.example.label != NO_LABEL]
+    if len(labelled) < len(predictions):  # as a --classifier allows
+        figures["labelled_rows"] = len(labelled)
+    if labelled:
+        figures |= score_answers(labelled, model)
+    return figures | score_explanations(predictions, model.settings.k)
+
+
+def score_answers(predictions: list[Prediction], model: Method) -> Figures:
     predicted, gold = labels_of(predictions)
     right = predicted == gold
     figures: Figures = {
-        "rows": len(gold),
         "accuracy": metrics.accuracy(predicted, gold),
         "macro_f1": metrics.macro_f1(predicted, gold),
-        **score_explanations(predictions, model.settings.k),
     }
 
     names = (*model.schema.labels, NON_ENTAILMENT)

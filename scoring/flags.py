@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from files import UserError
-from settings import AUTO, COLUMNS, DTYPES, IG_STEPS, Size, add_flag, make_parser
+from settings import AUTO, COLUMNS, CUTS, DTYPES, IG_STEPS, Size, add_flag, make_parser
 lazy import runs
+lazy from baselines import EXPLAINERS
 
 OUTPUTS = frozendict(  # how the file of each flag begins
     html=rb'<!doctype html>\n<html lang="en"><meta charset',
@@ -25,10 +26,13 @@ def size(text: str) -> Size:
 def shared_parser(description: str | None, dtype: str) -> ArgumentParser:
     parser = make_parser(description)
     add = parser.add_argument
-    add("run", type=Path, help="a folder that train.py wrote")
+    add("run", type=Path, help="a folder that train.py wrote, or with --explainer, a classifier")
     add("--k", type=size, action="append", help="percentages of the words, or auto")
-    add("--explainer", help="ig, gxi, gate, loo, random or gold, in place of the run's own")
-    add("--steps", type=int, help=f"of --explainer ig (default: {IG_STEPS})")
+    add(
+        "--explainer",
+        help="ig, gxi, gate, loo, lime, shap, random or gold; not the run's own",
+    )
+    add("--steps", type=int, help=f"of ig (default: {IG_STEPS}), or of lime or shap ({CUTS})")
     add("--html", type=Path, help="also write a page")
     add("--eval-size", type=int, help="use a seeded sample of at most this many rows")
     add("--data-dir", help="where data is kept: $REFER_DATA or ~/.cache/nanorefer")
@@ -50,10 +54,8 @@ def parse(parser: ArgumentParser, argv: Sequence[str] | None) -> Namespace:
 
 
 def check(args: Namespace) -> None:
-    if args.steps is None:
-        args.steps = IG_STEPS
-    elif args.explainer != "ig":
-        raise UserError("--steps is for --explainer ig")
+    if args.steps is not None and not getattr(EXPLAINERS.get(args.explainer), "has_steps", False):
+        raise UserError("--steps is for --explainer ig, lime or shap")
     if args.eval_size is not None and args.eval_size < 1:
         raise UserError(f"--eval-size must be at least 1, not {args.eval_size}")
 

@@ -22,7 +22,7 @@ from method import Answer, Method, Signed
 from metrics import AOPC_KS
 from pte import Sentence
 from scoring.auto import as_many_as_needed
-from settings import AUTO, IG_STEPS, Size, in_order
+from settings import AUTO, Size, in_order
 
 OWN = Explainer(lambda model, batch: model.scores(batch), signed=False)  # a method's own ranking
 type Explainers = dict[str, Explainer]
@@ -56,11 +56,11 @@ class Prediction:
         return next(iter(self.rankings.values()))
 
 
-def pick_explainers(model: Method, name: str | None = None, steps: int = IG_STEPS) -> Explainers:
+def pick_explainers(model: Method, name: str | None = None, steps: int | None = None) -> Explainers:
     """The explainer of that name, or else the method's own, if it has one."""
     if name is None:
         return {} if model.writes else {"own": OWN}
-    if name not in EXPLAINERS or not 1 <= steps <= 4096:
+    if name not in EXPLAINERS or not (steps is None or 1 <= steps <= 4096):
         raise UserError(
             f"--explainer must be one of {', '.join(EXPLAINERS)}, and --steps from 1 to 4096"
         )
@@ -71,7 +71,7 @@ def pick_explainers(model: Method, name: str | None = None, steps: int = IG_STEP
         )
     if explainer.needs_gate and model.writes:
         raise UserError(f"--explainer {name} needs an encoder's gate, which T5 lacks; try loo")
-    if explainer.gap:
+    if explainer.has_steps and steps:
         explainer = explainer._replace(rank=partial(explainer.rank, steps=steps))
     return {name: explainer}
 

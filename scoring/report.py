@@ -25,6 +25,7 @@ def columns(rows: Sequence[Sequence[str]]) -> str:
 
 def table_lines(test: dict, ks: Sequence[int]) -> Iterator[tuple[str, ...]]:
     """Each line's heading, then the keys that lead to its figure."""
+    yield "rows with a label", "labelled_rows"
     yield "accuracy", "accuracy"
     yield "macro F1", "macro_f1"
     for subset, figures in test.get("by_subset", {}).items():

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 import metrics
-from formats import NON_ENTAILMENT
+from formats import NO_LABEL, NON_ENTAILMENT
 from method import Method
 from scoring.figures import labels_of
 from scoring.predictions import Prediction
@@ -25,19 +25,24 @@ def study_page(
 ) -> str:
     labels = model.schema.labels
     predicted, gold = labels_of(predictions)
-    wrong = np.flatnonzero(predicted != gold).tolist()
+    known = gold != NO_LABEL
+    wrong = np.flatnonzero(known & (predicted != gold)).tolist()
     errors = sorted(wrong, key=lambda i: -predictions[i].probabilities.max())[:ROWS]
     drawn = [i for i in np.random.default_rng(0).permutation(len(gold)) if i not in errors]
     chosen = (errors + drawn)[: 2 * ROWS]
     shown = [Explanation(predictions[i], labels, sizes) for i in chosen]
 
-    summary = confusions(predicted, gold, (*labels, NON_ENTAILMENT))
+    summary = ""
+    if known.any():
+        summary += confusions(predicted[known], gold[known], (*labels, NON_ENTAILMENT))
     if predictions[0].rankings and model.schema.shape.choices < 2:  # a choice's letter is no class
         summary += telling_words(predictions, labels)
-    summary += (
-        f"<h2>Rows</h2><p>The {len(errors)} most confident of {len(wrong):,} errors come first, "
-        f"and then {len(chosen) - len(errors)} other rows drawn at random.</p>"
-    )
+    order = f"{len(chosen) - len(errors)} rows drawn at random."
+    if errors:
+        order = (
+            f"The {len(errors)} most confident of {len(wrong):,} errors come first, then {order}"
+        )
+    summary += f"<h2>Rows</h2><p>{order}</p>"
     return page(f"{title}: {len(gold):,} test rows", shown, summary)
 
 

@@ -219,8 +219,9 @@ def as_cell(text: str) -> str:
     return "'" + text if is_formula else text
 
 
-def as_csv(shown: Sequence[Explanation | Unread], texts: int, says_class: bool) -> str:
+def as_csv(shown: Sequence[Explanation | Unread], says_class: bool) -> str:
     """A row for each result. The BOM tells a spreadsheet that it is UTF-8."""
+    texts = max((len(result.texts) for result in shown if isinstance(result, Result)), default=1)
     text_columns = ["text", "text_pair"][:texts]
     columns = ["id", *text_columns, "prediction", "probability", "rationale"]
     if says_class:  # the rationale may be for another class than the prediction

@@ -40,7 +40,7 @@ def validate(model: Method, rows: list[Row]) -> dict:
     figures = scoring.overall(scoring.predict(model, rows, explainers, cuts), model)
 
     # For a method that writes, not BLEU, on which copying the input scores well.
-    total = figures["accuracy"] + 1 / figures.get("perplexity", math.inf)
+    total = figures.get("accuracy", 0.0) + 1 / figures.get("perplexity", math.inf)
     if settings.faithfulness:
         total += np.mean([(at["comp"] - at["suff"]) / 2 for at in figures["by_k"].values()]).item()
     if highlights_count(model, rows) or (settings.old_labels and settings.plausibility):

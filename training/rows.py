@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 
 import data
+import pretrained
 import runs
 from files import UserError, notice, printable
-from formats import Dataset, Example, Row
+from formats import NO_LABEL, Dataset, Example, Row
 from formats.splits import count_overlap
 from method import Method
 from settings import Settings
@@ -18,7 +19,13 @@ from settings import Settings
 
 def load(settings: Settings, folder: Path) -> tuple[Dataset, runs.Run]:
     """This comes before the folder is made, so that a failed download leaves none in the way."""
-    rules = runs.rules(settings, vars(settings))
+    resumed = (folder / runs.CHECKPOINT).exists()
+    classes: tuple[str, ...] = ()
+    if settings.classifier and resumed:
+        classes = tuple(runs.describe(folder)[1]["labels"])
+    elif settings.classifier:
+        classes = pretrained.class_names(settings.classifier)
+    rules = runs.rules(settings, vars(settings), classes)
     if 0 < len(rules.text_column) < len(rules.highlight_column):
         raise UserError("--highlight-column names more columns than --text-column")
     if rules.required and settings.dataset in data.DATASETS:
@@ -30,7 +37,7 @@ def load(settings: Settings, folder: Path) -> tuple[Dataset, runs.Run]:
         )
     if settings.dataset in data.DATASETS:
         count_overlap(dataset.test, {example.key for example in dataset.train}, dataset.title)
-    if (folder / runs.CHECKPOINT).exists():
+    if resumed:
         return dataset, runs.rebuild(folder, settings)
     return dataset, runs.new(settings, dataset.labels, *dataset.train[0].shape)
 
@@ -50,8 +57,8 @@ def prepare(dataset: Dataset, split: str, run: runs.Run) -> list[Row]:
     line = f"{dataset.title} {split}: {len(chosen):,} rows"
     if len(chosen) < len(examples):
         line += f", a seeded sample of {len(examples):,} ({flag} {len(examples)} takes all)"
-    if split == "train" and settings.dataset not in data.DATASETS:  # so that a mistyped label shows
-        counts = Counter(example.label for example in chosen)
+    counts = Counter(example.label for example in chosen if example.label != NO_LABEL)
+    if split == "train" and settings.dataset not in data.DATASETS and counts:  # a typo shows here
         line += "; " + ", ".join(f"{name}: {counts[i]:,}" for i, name in enumerate(run.labels))
     print(printable(line[:600]))
     return run.encode(chosen, f"{dataset.title} {split}")
