@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-import hardware
 from files import UserError
+lazy import hardware
 lazy from hardware import ranks
 
 BF16 = "bfloat16"

@@ -1,11 +1,12 @@
-"""`bench.py commands`, `rows` and `flat`: the commands as users type them, start-up included.
+"""`bench.py commands`, `rows`, `busy` and `flat`: whole commands, start-up included.
 
 commands: each method on one pair, on 1,000 MNLI pairs, and on 20 pairs whose premise is a whole
     film review.
     PtE and EtP are measure.py's runs, since what they write sets their speed; the others train for
     a few steps.
-rows: start-up and memory on a file of e-SNLI's size, and the cost of a row at two sizes ten times
-    apart.
+rows: the time and memory to the first step on files of e-SNLI's size and a tenth of it (Linux
+    only), and the other two commands on 1,000 rows, with measure.py's esnli-small run.
+busy: a training step beside another busy process.
 flat: whole commands on as many rows as esnli-small, and on ten times that. The encoder is one thin,
     random layer:
     its work is the same for every batch, and would hide any growth in the rest.
@@ -15,24 +16,30 @@ import csv
 import json
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from itertools import cycle, islice
+from itertools import cycle, islice, product
 from pathlib import Path
 from typing import Any
 
 from transformers import BertConfig, BertModel
 
 import data
+import hardware
+import runs
 from baselines import METHODS
+from bench_step import ESNLI_ROWS
 from explain import Explainer
 from pretrained import hub
 from settings import Settings
 from timing import seconds
+from train import Trainer
 
 ROOT, PAIR = (
     Path(__file__).parent.parent,
@@ -136,24 +143,66 @@ def commands(settings: Settings) -> dict[str, Any]:
 
 
 def rows(settings: Settings) -> dict[str, Any]:
-    examples, figures = data.load_dataset("esnli-small").train, {}
+    dataset = data.load_dataset("esnli-small")
+    figures = {}
     with tempfile.TemporaryDirectory() as name:
-        folder, flags = (
-            Path(name),
-            "--preset laptop --train-size 999999 --eval-size 8 --max-steps".split(),
-        )
-        for n, steps in ((100, 1), (549_367, 1), (8940, 20), (89_400, 20)):
-            file, run = write(folder / f"{n}.csv", examples, n), folder / str(n)
-            figures[f"train {n}, {steps} steps"] = timed(
-                "train.py", "--dataset", file, "--out", run, *flags, steps
-            )
-        for n in (1, 1000, 10_000):
-            file = write(folder / "a.csv", examples, n)
-            figures[f"explain {n}"] = timed(
-                "explain.py", run, "--file", file, "--dtype", "auto", "--json"
-            )
-            figures[f"score {n}"] = timed("score.py", run, "--dataset", file)
+        folder = Path(name)
+        (folder / "esnli").mkdir()
+        for part in ("dev", "test"):
+            write(folder / f"esnli/esnli_{part}.csv", dataset.test, 9824)
+        for n in (ESNLI_ROWS // 10, ESNLI_ROWS):
+            for part, size in (("train_1", n // 2), ("train_2", n - n // 2)):
+                write(folder / f"esnli/esnli_{part}.csv", dataset.train, size)
+            flags = f"--dataset esnli --preset laptop --data-dir {folder}".split()
+            sampled = [*flags, "--out", folder / f"{n}"]
+            figures[f"start on {n}"] = until_first_step(*sampled)
+            figures[f"resume on {n}"] = until_first_step(*sampled, "--resume")
+            whole = [*flags, "--out", folder / f"all-{n}", "--train-size", n]
+            figures[f"start on all of {n}"] = until_first_step(*whole)
+
+        run = Path("runs/measure/esnli-small")
+        for rows, examples in (("e-SNLI", dataset.test), ("MNLI", data.load_dataset("mnli").test)):
+            file = write(folder / "a.csv", data.sample(examples, 1000, 0), 1000)
+            figures[f"explain 1,000 {rows}"] = timed("explain.py", run, "--file", file, "--json")
+            figures[f"score 1,000 {rows}"] = timed("score.py", run, "--dataset", file)
     return show(figures)
+
+
+def until_first_step(*argv: object) -> tuple[float, float]:
+    """train.py's seconds and peak MiB when its loop begins. It is then stopped, and saves."""
+    start = time.perf_counter()
+    command = [sys.executable, str(ROOT / "train.py"), *map(str, argv)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
+        assert process.stderr
+        seen = b""
+        while b"training:" not in seen:  # the progress bar
+            seen += process.stderr.read(1) or sys.exit(seen.decode())
+        took = time.perf_counter() - start
+        status = Path(f"/proc/{process.pid}/status").read_text()
+        time.sleep(2)
+        process.terminate()
+        process.communicate()
+    return round(took, 2), round(int(status.split("VmHWM:")[1].split()[0]) / 1024)
+
+
+def busy(settings: Settings) -> dict[str, Any]:
+    """Seconds a step, within one run whose neighbour comes and goes."""
+    dataset = data.load_dataset("esnli-small")
+    run = runs.new(settings, dataset.labels)
+    batch = run.encode(data.sample(dataset.train, 1000, 0), "train")
+    batch = sorted(batch, key=lambda row: row.size)[484:516]  # of the median length
+    step = partial(Trainer(run.model.train()).step, batch, 2e-5)
+    times = defaultdict(list)
+    for _, crowded in product(range(3), (False, True)):
+        program = "while True: pass" if crowded else ""
+        with subprocess.Popen([sys.executable, "-c", program]) as neighbour:
+            for i in range(1, 8):
+                times["beside a busy process" if crowded else "alone"] += [seconds(step, settings)]
+                hardware.upkeep(i)
+            neighbour.kill()
+    figures = {name: statistics.median(each) for name, each in times.items()}
+    print(figures)
+    return {"seconds_a_step": figures}
 
 
 def flat(settings: Settings) -> dict[str, Any]:

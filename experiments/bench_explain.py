@@ -1,7 +1,7 @@
 """`bench.py explain`: faithfulness against time, for our explainers, shap, lime and captum.
 
 All explain one public classifier, in one dtype, on the same rows, and one function scores their
-rankings. The two runs are measure.py's. The libraries take seconds a text, so the table is of a
+rankings. The run is `measure.py sst2-fitted`. The libraries take seconds a text, so they get a
 sample; beside it, the explainers that are fast enough are scored on more rows.
 """
 

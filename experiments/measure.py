@@ -51,7 +51,6 @@ for seed in range(3):
 
 SCORES = {  # score.py commands, on a run above
     "scores/audit": "esnli-small --audit --eval-size 2000",
-    "faithful/sst-audit": "sst --audit",
     "scores/mnli": "esnli-small --dataset mnli --eval-size 3000",
     "scores/hans": "esnli-small --dataset hans --eval-size 3000",
     "scores/cad": "esnli-small --dataset cad",

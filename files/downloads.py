@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 lazy from huggingface_hub.file_download import http_get
+from tqdm import tqdm
 
 from files.errors import notice, reading
 from files.writes import atomic
@@ -38,7 +39,8 @@ def fetch(url: str, path: Path, checksum: str | None, advice: str = "") -> Path:
 
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic(path) as file, reading(url, f"download it yourself and save it as {path}{advice}"):
-        http_get(url, file, displayed_filename=path.name)  # it retries from where it was cut off
+        # This retries, from where it was cut off.
+        http_get(url, file, displayed_filename=path.name, tqdm_class=tqdm)
         file.flush()
         if not matches(Path(file.name), checksum):
             raise OSError("wrong checksum: the file was cut short or has changed")

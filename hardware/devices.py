@@ -1,17 +1,12 @@
 """Which device there is, what it computes in, and how tensors get there."""
 
-import ctypes
 import functools
-import platform
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from files import UserError
-
-M_TRIM_THRESHOLD = -1  # as malloc.h numbers them
-M_MMAP_THRESHOLD = -3
 
 
 def pick_device(name: str) -> torch.device:
@@ -53,18 +48,3 @@ def send(values: Any, device: str | torch.device) -> Tensor:
     if "cuda" in str(device):  # from pinned memory, the copy does not wait for the GPU's queue
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
-
-
-def release_memory(batches: int) -> None:
-    """Let glibc return freed memory to the system every 25 batches, and at no other time.
-
-    Left to itself it returns some after each layer, and the next has to fault it in again.
-    Yet each kernel that oneDNN keeps pins a hole in the heap: with T5, 25 MB a step.
-    """
-    if batches % 25 != 1 or platform.libc_ver()[0] != "glibc":
-        return
-    libc = ctypes.CDLL(None)
-    libc.mallopt(M_TRIM_THRESHOLD, 2**30)
-    libc.mallopt(M_MMAP_THRESHOLD, 2**25)  # the largest that it takes
-    if batches > 1:
-        libc.malloc_trim(0)

@@ -1,6 +1,7 @@
 """Linear layers, attention and dropout as torch computes them, with detours where a CPU is slow."""
 
 import functools
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,6 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hardware.devices import has_bf16
 
+# oneDNN generates a bfloat16 kernel for each shape, and by default keeps too few for our lengths.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "8192")
 # Not cuDNN's, which plans anew for each length, and on an H100 more than doubles a step's time.
 ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # Within `autocast`: each weight as oneDNN lays it out.

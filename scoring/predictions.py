@@ -17,7 +17,7 @@ from tqdm import tqdm
 from baselines import EXPLAINERS, Explainer
 from files import UserError
 from formats import Batch, Row, collate, within_budget
-from hardware import autocast, ranks, release_memory
+from hardware import autocast, ranks, upkeep
 from method import Answer, Method, Signed
 from metrics import AOPC_KS
 from pte import Sentence
@@ -113,7 +113,7 @@ def predict(
             batch = collate(part, settings.device)
             predictions += predict_batch(model, batch, explainers, cuts, label)
             (done or bar.update)(len(part))
-            release_memory(n)
+            upkeep(n)
     numbered = dict(ranks.gather(list(zip(order, predictions, strict=True))))
     return [numbered[i] for i in range(len(rows))]
 

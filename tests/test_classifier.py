@@ -177,9 +177,10 @@ def test_an_extractor_learns_from_bare_texts_and_leaves_the_classifier_alone(
     test = results(run)["test"]
     assert not test.keys() & {"accuracy", "right", "wrong"} and test["labelled_rows"] == 0
     assert test["comp"] - test["suff"] > test["random"]["comp"] - test["random"]["suff"] + 0.3
-    for word, label in (("happy", "GOOD"), ("sad", "BAD")):
-        found = Explainer(run, k=10)(f"baker pilot nurse doctor singer tall old {word} busy young")
-        assert (found.label, found.rationale) == (label, [word])
+    explainer = Explainer(run, k=10)
+    for end in ("happy tall old busy young", "tall old busy happy young"):
+        found = explainer(f"baker pilot nurse doctor singer {end}")
+        assert (found.label, found.rationale) == ("GOOD", ["happy"])
     score.main([run, "--out", str(tmp_path / "again.json"), "--dtype", "float32"])
     assert json.loads((tmp_path / "again.json").read_text()) == test
     assert "trained beside its extractor" in refusal([run, "--audit"], score)
@@ -241,7 +242,7 @@ def test_a_classifier_with_no_run_needs_an_explainer_and_data(classifier):
 # lime and shap ------------------------------------------------------------------------------------
 
 TEXTS = ["the tall baker was happy at home", "sad", "a sad zebra"]
-LONG = "the quiet nurse by the river was cold last night but the old pilot is happy"
+LONG = "the quiet nurse by the river was cold last night but happy"
 
 
 @pytest.fixture(scope="module")
@@ -277,13 +278,15 @@ def test_shap_gives_exact_shapley_values_on_short_texts(lively):
 
 
 @pytest.mark.filterwarnings("ignore")  # the libraries' own
-@pytest.mark.parametrize("text", [TEXTS[0], LONG])
-def test_lime_and_shap_agree_with_the_libraries(lively, text):
-    libraries = Libraries(lively, "cpu", "float32")
-    for name, theirs in (("lime", libraries.lime), ("shap", libraries.kernel_shap)):
-        (found,) = ours(lively, name, [text], steps=4096)
-        expected = theirs(text, 0)
-        assert np.linalg.norm(found - expected) < 0.25 * np.linalg.norm(expected), name
+@pytest.mark.parametrize(("name", "theirs"), [("lime", "lime"), ("shap", "kernel_shap")])
+def test_lime_and_shap_agree_with_the_libraries(lively, name, theirs):
+    """Ours is exact with every cut. They, and we with fewer, come near it."""
+    library = getattr(Libraries(lively, "cpu", "float32"), theirs)
+    for text in (TEXTS[0], LONG):
+        (exact,) = ours(lively, name, [text], steps=2**12)
+        (sampled,) = ours(lively, name, [text], steps=2000)
+        for found in (library(text, 0), sampled):
+            assert np.linalg.norm(found - exact) < 0.25 * np.linalg.norm(exact)
 
 
 @pytest.mark.parametrize("name", ["lime", "shap"])

@@ -45,7 +45,7 @@ def test_the_commands_parse(monkeypatch, tmp_path, command):
     (tmp_path / "runs/esnli-small").mkdir(parents=True)  # to resume
     monkeypatch.chdir(tmp_path)
     for name in ("train.train", "runs.load", "runs.describe"):
-        monkeypatch.setattr(name, lambda *_: (_ for _ in ()).throw(Reached))
+        monkeypatch.setattr(name, lambda *_, **__: (_ for _ in ()).throw(Reached))
     for line in lines:
         with pytest.raises(Reached):
             command.main(shlex.split(line))

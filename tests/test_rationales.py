@@ -176,7 +176,7 @@ def test_the_page_shows_confusions_words_and_the_worst_errors_first(keyword_run,
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_logs_its_task_loss(make_run, tiny, tiny_t5, toy, method):
     run = make_run(method=method, encoder=tiny_t5 if METHODS[method].writes else tiny)
-    for stage in run.model.stages:
+    for stage in run.model.stages.keys() - {"extractor"}:  # in that one the task model is fixed
         run.model.stage = stage
         assert run.model.loss(collate(rows_of(run, toy.train[:2])))["task"] > 0
 

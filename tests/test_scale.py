@@ -111,7 +111,10 @@ def on_meta(run):
     return run.model
 
 
-@pytest.mark.parametrize("method", METHODS)
+UNTAUGHT = [name for name in METHODS if not METHODS[name].has_teacher]  # a teacher reads numbers
+
+
+@pytest.mark.parametrize("method", UNTAUGHT)
 def test_a_loss_and_its_gradient_wait_for_the_device_only_for_a_cuts_width(
     make_run, tiny, tiny_t5, method, monkeypatch
 ):
@@ -156,7 +159,7 @@ def test_compiling_stops_after_the_first_steps_and_changes_nothing(make_run, toy
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", UNTAUGHT)
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_a_cuda_step_waits_only_for_widths_and_its_loss(
     make_run, tiny, tiny_t5, method, monkeypatch

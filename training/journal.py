@@ -20,7 +20,7 @@ from tqdm import tqdm
 import runs
 from files import UserError, atomic
 from formats import Row
-from hardware import ranks, release_memory
+from hardware import ranks, upkeep
 from method import Method
 
 SAVE_SECONDS = 120  # between checkpoints...
@@ -99,7 +99,7 @@ class Journal:
         self.require_finite("the loss or a weight", math.isfinite(loss))
         self.bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
         self.bar.update()
-        release_memory(self.state.step)
+        upkeep(self.state.step)
         if len(self.ticks) < FORECAST_STEPS:
             self.ticks.append(time.monotonic())
             if len(self.ticks) == FORECAST_STEPS:
