@@ -163,7 +163,7 @@ def relabel(dataset: Dataset, labels: tuple[str, ...]) -> list[Example]:
 def as_classes(dataset: Dataset, classes: tuple[str, ...]) -> Dataset:
     """For a --classifier, which can do without labels that are not its own."""
     splits = (dataset.train, dataset.val, dataset.test)
-    if set(map(key, dataset.labels)) <= set(map(key, classes)):
+    if label_numbers(classes).keys() >= set(map(key, dataset.labels)):
         rows = [relabel(replace(dataset, test=split), classes) for split in splits]
     else:
         notice(f"{dataset.title}: its labels are not the classifier's, so they are not read")

@@ -224,7 +224,15 @@ def settings_for(folder: Path, resume: bool, given: dict[str, Any]) -> Settings:
                 f"{folder} was started with {flag_name(name)} {saved[name]}, not {given[name]}; "
                 "leave it out to resume"
             )
-    return settings
+    return settings if "batch_tokens" in given else within_memory(settings)
+
+
+def within_memory(settings: Settings) -> Settings:
+    """The gpu preset fills the card that the run began on, and this device may be smaller."""
+    if settings.preset != "gpu":
+        return settings
+    fits = resolve(preset="gpu", device=settings.device).batch_tokens
+    return replace(settings, batch_tokens=min(settings.batch_tokens, fits))
 
 
 @contextmanager
@@ -370,7 +378,7 @@ def load(
 
     saved = describe(folder)[0]
     settings = replace(saved, device=here.device, dtype=here.dtype, compile=False, k=ks or saved.k)
-    run = rebuild(folder, in_safe_dtype(settings, dtype))
+    run = rebuild(folder, within_memory(in_safe_dtype(settings, dtype)))
     if not finished(folder):
         notice(f"{folder} has not finished; train.py --out {folder} --resume goes on with it")
     load_weights(folder / WEIGHTS, run.model)

@@ -40,7 +40,7 @@ class Fitted(REFER):
 
 
 class L2E(Fitted):
-    """Learning to explain (Situ et al. 2021): copy a slow explainer's scores for the prediction."""
+    """Learning to explain (Situ et al. 2021): copy a slow explainer's scores."""
 
     has_teacher = True
 
@@ -48,8 +48,11 @@ class L2E(Fitted):
         self.task.eval()
         with torch.no_grad():
             predicted = self.task(batch).argmax(1)
-            teacher = EXPLAINERS[self.settings.teacher].rank(self, replace(batch, labels=predicted))
+            # Mostly for the predicted class, and at times for any, so that --label works too.
+            any_class = torch.randint_like(predicted, effects.shape[1])
+            labels = predicted.where(torch.randint_like(predicted, 4) > 0, any_class)
+            teacher = EXPLAINERS[self.settings.teacher].rank(self, replace(batch, labels=labels))
         # Only the order within a row counts, and a sure prediction's scores are tiny.
         teacher = teacher / teacher.abs().amax(1, keepdim=True).clamp(min=1e-9)  # (B, W)
-        ours = effects.take_along_dim(predicted[:, None, None], dim=1).squeeze(1)
+        ours = effects.take_along_dim(labels[:, None, None], dim=1).squeeze(1)
         return mean((ours - teacher).square().sum(1) / batch.words.sum(1), batch)

@@ -30,9 +30,10 @@ from settings import Settings
 from timing import seconds
 
 RUN = Path("runs/measure/sst2-fitted")
-SAMPLE = {"sst": 40, "movies": 30}
-MANY = 500
-FAST = ("extractor", "gate", "loo")
+SAMPLE = {"sst": 30, "movies": 15}
+MANY = 120
+ONE_PASS = ("extractor", "gate", "gxi")
+FAST = ("extractor", "gate", "loo", "lime")
 OURS = ("extractor", "gate", "gxi", "loo", "ig", "lime", "shap")
 
 type Rankings = dict[str, ndarray]  # by text
@@ -77,7 +78,8 @@ def compare(run: runs.Run, rows: list[Row], contenders: dict[str, Callable]) -> 
     by_row = {}
     for name, explain in contenders.items():
         rankings: Rankings = {}
-        explain(rows if name in FAST else [min(rows, key=lambda row: row.size)], {})  # warms up
+        shortest = min(rows, key=lambda row: row.size)
+        explain(rows if name in ONE_PASS else [shortest], {})  # warms up
         took = seconds(partial(explain, rows, rankings), run.model.settings)
         by_row[name] = faithfulness(run, rows, rankings)
         lead = by_row[name] - by_row["extractor"]

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-lazy from huggingface_hub.file_download import http_get
 from tqdm import tqdm
+lazy from huggingface_hub.file_download import http_get
 
 from files.errors import notice, reading
 from files.writes import atomic

@@ -10,8 +10,6 @@ from itertools import pairwise
 from formats.tokenizer import Tokenizer
 from formats.words import find_words
 
-WORDS_A_PIECE = 4  # at most, over a whole text: what lies beyond that many would be truncated
-
 
 class ExactTokenizer(Tokenizer):
     markers_as_text = False
@@ -21,7 +19,12 @@ class ExactTokenizer(Tokenizer):
     ) -> list[list[int]]:
         """The whole text's ids, shared out among its words."""
         *ends, _ = [word.end() for word in find_words(text, unspaced)] or [0]
-        ends = [*ends, len(text)][: limit and WORDS_A_PIECE * limit]
+        ends.append(len(text))
+        if limit:  # read on only until there are more pieces than can be kept
+            count = 2 * limit
+            while count < len(ends) and len(self.encode_text(text[: ends[count - 1]])) <= limit:
+                count *= 2
+            ends = ends[:count]
         words = [text[start:end] for start, end in pairwise([0, *ends])]  # with the space before
         alone = [self.cache.get(word) or self.look_up(word) for word in words]
         guess = [*pieces for pieces in alone]

@@ -56,7 +56,7 @@ def label_set(path: Path, table: Table) -> tuple[str, ...]:
 def label_numbers(labels: Sequence[str]) -> dict[str, int]:
     """From the key of each way to write one of a run's labels to its number."""
     numbers = dict.fromkeys(["", "-", "-1", *MISSING], NO_LABEL)
-    if tuple(labels) == NLI_LABELS:
+    if tuple(map(key, labels)) == NLI_LABELS:
         numbers |= {"0": 0, "1": 1, "2": 2}
         numbers |= dict.fromkeys([NON_ENTAILMENT, "non_entailment", "not_entailment"], 3)
     return numbers | {key(label): number for number, label in enumerate(labels)}

@@ -77,9 +77,14 @@ def read_json(path: Path | None) -> dict[str, Any]:
 
 def load_tokenizer(name: str, kind: type[Tokenizer] = Tokenizer) -> Tokenizer:
     if read_config(name).get("model_type") == "big_bird":
-        path = find(name, "spiece.model", "tokenizer.json")
+        path = look_for(name, "spiece.model", "tokenizer.json")
     else:
-        path = find(name, "tokenizer.json", "vocab.txt")
+        path = look_for(name, "tokenizer.json", "vocab.txt")
+    if path is None:
+        raise UserError(
+            f"{name}: has no tokenizer.json; transformers writes one, by "
+            "AutoTokenizer.from_pretrained(...).save_pretrained(folder)"
+        )
     with reading(path, REFETCH):
         if path.suffix == ".model":
             return kind(as_tokenizer_json(path.read_bytes()))
@@ -88,7 +93,7 @@ def load_tokenizer(name: str, kind: type[Tokenizer] = Tokenizer) -> Tokenizer:
             vocab = path.read_text().removesuffix("\n").split("\n")
             has_more = len(vocab) < read_config(name).get("vocab_size", 0)
             added = read_json(look_for(name, "added_tokens.json")) if has_more else {}
-            parts = from_vocab(vocab, config, added)
+            parts = from_vocab(name, vocab, config, added)
         else:
             parts = read_json(path)
         # We read a "special" token in a user's text as text. That is for the network's own

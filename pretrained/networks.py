@@ -90,7 +90,8 @@ def load_encoder(name: str, max_length: int = 0) -> Encoder:
                 f"{name}: {key} is {theirs[key]!r}; the encoder implements only {value!r}"
             )
 
-    skipped = 2 if family == "roberta" else 0  # its first two rows are no token's position
+    # RoBERTa's positions start after its padding's number.
+    skipped = theirs.get("pad_token_id", 1) + 1 if family == "roberta" else 0
     config = EncoderConfig(
         family=family,
         vocab=theirs.get("vocab_size", VOCABS[family]),

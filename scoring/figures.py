@@ -145,8 +145,11 @@ def score_ranking(rows: list[Row], rankings: list[Ranking], run_ks: tuple[int, .
 
         scores = by_token(rows, scores, special=-np.inf)
         gold = by_token(rows, gold, special=False)
-        paper["token_f1"] = metrics.paper_token_f1(scores, gold)
-        paper["auprc"] = metrics.auprc(scores, gold)
+        if kept := [i for i, marks in enumerate(gold) if marks.any()]:  # a word may have no piece
+            scores = [scores[i] for i in kept]
+            gold = [gold[i] for i in kept]
+            paper["token_f1"] = metrics.paper_token_f1(scores, gold)
+            paper["auprc"] = metrics.auprc(scores, gold)
     if AUTO in by_k:
         ours["auto"] = by_k.pop(AUTO)
     return ours | {"by_k": {str(k): by_k[k] for k in by_k}, "paper": paper}

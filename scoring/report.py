@@ -87,7 +87,7 @@ def eraser_record(prediction: Prediction, number: int, labels: Sequence[str], k:
         docids = [name] if len(row.lengths) == 1 else [f"{name}_premise", f"{name}_hypothesis"]
 
     read = np.isfinite(ranking.scores)
-    last = ranking.scores[read].min() - 1  # for the words that the model did not read
+    last = ranking.scores[read].min(initial=0) - 1  # for the words that the model did not read
     scores = row.by_text(np.where(read, ranking.scores, last), last)
     rationales = []
     for i, mask in enumerate(row.by_text(ranking.selected[k], False)):

@@ -21,6 +21,7 @@ import train
 from baselines import EXPLAINERS
 from conftest import assert_same_run, interrupt, refusal, results, rows_of, train_quickly
 from explain import Explainer
+from files import UserError
 from formats import collate
 from libraries import Libraries
 from pretrained import hub
@@ -41,6 +42,7 @@ AWKWARD = [
     ("这部电影很好看。とても面白いです ภาษาไทย Ünïcödé 🙂",),
     ("joined [SEP] by hand </s> or <mask> [MASK]",),
     ("extraordinarily " * 80,),
+    ("สำนักงานคณะกรรมการ" * 80,),
     ("A pair.", " With\nspace "),
     ("incomprehensibilities " * 30, "antidisestablishmentarian " * 31),
     ("long " * 70, "long " * 60),
@@ -84,6 +86,23 @@ def test_each_family_gives_transformers_probabilities_on_awkward_text(tmp_path, 
     assert_as_transformers(Explainer(name, explainer="gate"), name, 64)
 
 
+def test_robertas_positions_follow_its_padding_id(tmp_path):
+    name = write_classifier(tmp_path, "roberta", TOKENIZERS["roberta"], pad_token_id=9)
+    assert runs.load(name, or_classifier=True).model.config.positions == 66 - 10
+
+
+def test_words_with_no_piece_leave_every_figure_finite(tmp_path):
+    name = write_classifier(tmp_path / "theirs", "bert", TOKENIZERS["bert"])
+    lines = [f"film {i} is *\u200b* fine" for i in range(300)] + ["*\u200b*"]
+    (texts := tmp_path / "texts.csv").write_text("\n".join(["text", *lines]))
+    run = train_quickly(tmp_path / "run", name, str(texts), "--classifier", name, "--epochs", "1")
+    assert math.isfinite(runs.describe(Path(run))[0].threshold)
+    json.dumps(results(run), allow_nan=False)
+    flags = ["--dataset", str(texts), "--eraser", str(tmp_path / "out.jsonl")]
+    score.main([name, "--explainer", "gate", *flags])
+    assert len((tmp_path / "out.jsonl").read_text().splitlines()) == 301
+
+
 def test_so_does_a_real_distilbert_that_has_only_a_vocab_txt(tmp_path):
     for name in ("config.json", "model.safetensors", "vocab.txt", "tokenizer_config.json"):
         (tmp_path / name).symlink_to(hub.find(SST2, name))
@@ -110,9 +129,12 @@ def test_a_vocab_txt_keeps_its_case_and_its_added_tokens(tmp_path):
     (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\na\nA\n")
     (tmp_path / "config.json").write_text('{"model_type": "bert", "vocab_size": 7}')
     (tmp_path / "added_tokens.json").write_text('{"[E1]": 6}')
-    assert pretrained.load_tokenizer(str(tmp_path)).ids("A a") == [4, 4]
+    assert pretrained.load_tokenizer(str(tmp_path)).ids("A a [e1]") == [4, 4, 6]
     (tmp_path / "tokenizer_config.json").write_text('{"do_lower_case": false}')
     assert pretrained.load_tokenizer(str(tmp_path)).ids("A [E1] a") == [5, 6, 4]
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "BertJapaneseTokenizer"}')
+    with pytest.raises(UserError, match="BertJapaneseTokenizer splits words"):
+        pretrained.load_tokenizer(str(tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -217,6 +239,8 @@ def test_a_published_set_is_renumbered_for_the_classifier(toy):
     found = data.as_classes(toy, ("CONTRADICTION", "NEUTRAL", "ENTAILMENT"))
     assert [2 - e.label for e in found.train] == [e.label for e in toy.train]
     assert {e.label for e in data.as_classes(toy, ("a", "b", "c")).test} == {-1}
+    hans = data.Dataset("hans", ("entailment", "non-entailment"), [], [], [data.Example(("a",), 1)])
+    assert data.as_classes(hans, ("ENTAILMENT", "NEUTRAL", "CONTRADICTION")).test[0].label == 3
 
 
 @pytest.mark.parametrize(

@@ -219,6 +219,18 @@ def test_presets_follow_the_device(monkeypatch):
     assert settings.resolve(dtype="float32", dataset="esnli", preset="paper").batch_size == 32
 
 
+def test_a_run_from_a_large_card_takes_smaller_parts_here(flags, monkeypatch):
+    interrupt([*flags, "--preset", "gpu", "--batch-tokens", "40000"], monkeypatch, 1)
+    assert runs.settings_for(Path("runs/toy"), True, {}).batch_tokens == 4096
+    train.main(["--resume", "--batch-tokens", "40000"])
+    assert runs.load("runs/toy", "cpu").model.settings.batch_tokens == 4096
+
+
+def test_float16_takes_a_first_step_with_no_rows(make_run):
+    """As a process may under torchrun."""
+    assert "loss" not in train.Trainer(make_run(dtype="float16").model).step([], 1e-3)
+
+
 def test_a_card_without_bfloat16_gets_float16_but_not_for_t5(monkeypatch):
     monkeypatch.setattr(hardware, "pick_device", lambda _: torch.device("cuda"))
     monkeypatch.setattr(devices, "has_bf16", lambda _: False)

@@ -46,7 +46,6 @@ class Journal:
     def __init__(self, folder: Path, model: Method, rows: list[Row], scored_rows: int) -> None:
         """If the folder has a checkpoint, this loads its weights and goes on from there."""
         self.scored_rows = scored_rows  # those that the run will validate and test on
-        self.ticks: list[float] = []  # when its first steps ended
         self.folder = folder
         self.model = model
         self.state = Progress(fingerprint(rows, model.writes))
@@ -79,6 +78,7 @@ class Journal:
                 part.load_state_dict(state)
         self.parts = {"model": self.model} | parts
         self.steps = steps
+        self.ticks: list[float] = []  # when its first steps ended
         self.next_save = time.monotonic() + SAVE_SECONDS
         self.began = time.perf_counter() - self.state.seconds
         self.bar = tqdm(
@@ -106,14 +106,15 @@ class Journal:
                 self.forecast()
 
     def forecast(self) -> None:
-        """Say how long the run will take. The first half of the steps so far were warming up."""
-        settings = self.model.settings
+        """Say how long it will take. The first half of the steps so far were warming up."""
         later = self.ticks[FORECAST_STEPS // 2 :]
         seconds_a_step = (later[-1] - later[0]) / (len(later) - 1)
-        shares = list(self.model.stages.values())[self.state.stage :]
-        steps = self.steps * sum(shares) / shares[0] - self.state.step
-        steps += self.scored_rows / settings.batch_size  # to score a row is about to train on one
-        self.bar.write(f"expect this run to take {duration(steps * seconds_a_step)} more")
+        steps: float = self.steps - self.state.step
+        what = "this stage"  # the next may cost much more, and gets a forecast of its own
+        if self.state.stage == len(self.model.stages) - 1:
+            what = "this run"
+            steps += self.scored_rows / self.model.settings.batch_size  # they cost about as much
+        self.bar.write(f"expect {what} to take {duration(steps * seconds_a_step)} more")
 
     def keep_if_best(self, figures: dict) -> None:
         self.require_finite("the validation score", math.isfinite(figures["score"]))

@@ -46,4 +46,7 @@ def make_scaler(settings: Settings) -> torch.GradScaler:
     the one that it is given, so the scale passes through it.
     """
     device = torch.device(settings.device).type
-    return torch.GradScaler(device, init_scale=2**12, enabled=settings.dtype == FP16)
+    scaler = torch.GradScaler(device, init_scale=2**12, enabled=settings.dtype == FP16)
+    if scaler.is_enabled():  # this starts it, even in a process whose share of a step is empty
+        scaler.scale(torch.zeros((), device=settings.device))
+    return scaler

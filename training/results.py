@@ -62,6 +62,7 @@ def choose_threshold(model: Method, rows: list[Row], folder: Path) -> None:
     guided = highlights_count(model, rows)
     predictions = scoring.predict(model, rows, explainers, () if guided else AUTO_KS)
     every_score = np.concat([p.ranking.scores for p in predictions])
+    every_score = every_score[np.isfinite(every_score)]  # of the words that were read
 
     if guided:  # the one that agrees best with people
         marked = [p for p in predictions if p.row.example.highlight]
