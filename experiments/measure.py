@@ -30,7 +30,6 @@ COMMANDS = {
     "esnli-small": "--dataset esnli-small",
     "esnli-small-pte": "--dataset esnli-small --method pte",
     "esnli-small-etp": "--dataset esnli-small --method etp",
-    "sst": "--dataset $REFER_DATA/sst",
     "sst2-fitted": f"--dataset runs/measure/sst-texts --classifier {SST2}",
     "cose": "--dataset cose",
     "movies": "--dataset movies",
@@ -58,9 +57,6 @@ SCORES = {  # score.py commands, on a run above
 for explainer in ("own", "loo", "gate", "gxi", "ig", "gold"):
     flag = "" if explainer == "own" else f" --explainer {explainer}"
     SCORES[f"scores/explainer-{explainer}"] = f"esnli-small --eval-size 300{flag}"
-    if explainer in ("own", "loo", "gate"):
-        for run in ("esnli-small", "sst"):
-            SCORES[f"faithful/{run}-{explainer}"] = f"{run} --eval-size 1000{flag}"
 
 
 def write_sst_without_labels(folder: Path) -> None:

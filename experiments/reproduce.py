@@ -46,18 +46,26 @@ SIZES: dict[str, dict[str, dict[str, Any]]] = {
             "encoder": "FacebookAI/roberta-base",
             "lr": 1e-4,
             "epochs": 3,
-        }
-        | {
+            # These raise plausibility on validation rows.
             "layer_decay": 0.9,
             "faithfulness": 0.3,
             "balance": 0.4,
-        },  # these raise plausibility on validation rows
+            "effect": 0,
+        },
+        "whole-esnli": {"dataset": "esnli-small", "eval_size": 2000},
+        "whole-sst": {"dataset": "$REFER_DATA/sst"},
+        "whole-cose": {"dataset": "cose"},
+        "whole-movies": {"dataset": "movies"},
     },
     "paper": {
         "esnli": {"dataset": "esnli"},
         "cose": {"dataset": "cose"},
         "grid": {"dataset": "cose"},
         "best": {"dataset": "esnli"},
+        "whole-esnli": {"dataset": "esnli"},
+        "whole-sst": {"dataset": "$REFER_DATA/sst"},
+        "whole-cose": {"dataset": "cose"},
+        "whole-movies": {"dataset": "movies"},
     },
 }
 
@@ -131,7 +139,7 @@ def take_score(name: str, folder: Path) -> dict[str, Any]:
         for w in SCORES[name].split()
     ]
     if rows := runs.describe(folder)[0].eval_size:
-        flags += ["--eval-size", str(rows)]
+        flags = ["--eval-size", str(rows), *flags]
     if "--audit" in flags:
         with FileLock(folder.parent / "judge.lock"):  # one worker trains it, and the others wait
             score.find_judge(runs.load(folder), folder, None)
@@ -143,7 +151,10 @@ def complete(run: Run, preset: str) -> None:
     """Train a run, unless its folder holds it, and record its scores."""
     name, found = result_name(run, preset), saved(run, preset)
     folder = Path("runs", preset, Path(name).name)
-    settings, scores = runs.settings_for(folder, True, given(run, preset)), dict[str, Any]()
+    asked = given(run, preset)
+    dataset = asked.get("dataset", "toy")  # the record names it so, and not by this machine's path
+    settings = runs.settings_for(folder, True, asked | {"dataset": os.path.expandvars(dataset)})
+    scores: dict[str, Any] = {}
     if wanted(run, preset) == ["validation"]:  # part of a search, which must not see the test rows
         training, scores["validation"] = tune.trial(settings, folder)
         runs.tidy(folder)
@@ -154,7 +165,8 @@ def complete(run: Run, preset: str) -> None:
         found.get("train") != training
     ):  # the figures of one file must all come from the same weights
         last_step = json.loads((folder / runs.LOG).read_text().splitlines()[-1])
-        found = {"settings": asdict(settings), "train": training, "beta": last_step.get("beta")}
+        named = asdict(settings) | {"dataset": dataset}
+        found = {"settings": named, "train": training, "beta": last_step.get("beta")}
     scores |= {
         key: take_score(key, folder) for key in wanted(run, preset) if key not in found | scores
     }

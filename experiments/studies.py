@@ -5,7 +5,7 @@ Table and figure numbers are those of the first author's thesis.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import metrics
-from settings import MINILM
+from settings import MINILM, Settings
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,10 @@ SCORES = (
     | {  # score.py's flags. Every run also has "test", or else only "validation"
         "audit": "--audit",
         "ig": "--audit --explainer ig --steps 20",
+        "loo": "--explainer loo",
+        "gate": "--explainer gate",
+        "sample": "--eval-size 30",  # of long texts, where leave-one-out takes 800 passes each
+        "sample loo": "--eval-size 30 --explainer loo",
         "other k": "--k " + " ".join(map(str, KS)),
     }
 )
@@ -106,6 +110,7 @@ HEADINGS = ["accuracy", "comp", "suff", "token F1", "AUPRC"]
 CONVENTION = (
     "Comp and suff are means over k = 1, 5, 10, 20 and 50. Token F1 is of words, at k = 50."
 )
+PAPERS_AUPRC = "AUPRC is in the paper's convention: over word pieces, by the trapezoid rule."
 UNTRAINED = (
     "Without the explanation losses nothing trains the extractor, so its ranking is arbitrary."
 )
@@ -278,10 +283,7 @@ def gradient(results: Results, _: Path) -> str:
     for (method, guided, estimator), seeds in ABLATIONS.items():
         tests = [results(run)["test"] for run in seeds]
         values = np.array([[*usual(test), *by_chance(test)] for test in tests])
-        cells = [
-            f"{mean:.3f} ± {sd:.3f}"
-            for mean, sd in zip(values.mean(0), values.std(0, ddof=1), strict=True)
-        ]
+        cells = over_seeds(values.tolist())
         rows.append([f"`{method}`", "yes" if guided else "no", estimator, *cells])
     headings = ["method", "highlights", "estimator", *HEADINGS, *RANDOM]
     note = (
@@ -446,6 +448,94 @@ def best(results: Results, _: Path) -> str:
     return f"{shown}\n\nToken F1 and AUPRC are in the paper's convention. {note}"
 
 
+# 6. Our extractor against leave-one-out --------------------------------------------------------
+
+DEFINITION = (
+    "F is comprehensiveness less sufficiency, as means over k = 1, 5, 10, 20 and 50. The judge's F "
+    "is by its own probabilities, at k = 50."
+)
+WHOLE = Run("whole-esnli")
+TEACHERS = {
+    (guided, teachers): [
+        replace(WHOLE, plausibility=None if guided else 0, seed=seed, **changes)
+        for seed in range(seeds)
+    ]
+    for guided in (True, False)
+    for teachers, changes, seeds in (
+        ("both", dict[str, Any](), 3),
+        ("AIMLE alone", {"effect": 0}, 1),
+        ("the effect loss alone", {"estimator": "none"}, 1),
+    )
+}
+PLAUSIBILITIES = {
+    weight: replace(WHOLE, plausibility=None if weight == Settings.plausibility else weight)
+    for weight in (0, 1, 2, 4, 8, 32)
+}
+TASKS = {  # each run, and its scores for the extractor and for leave-one-out on the same rows
+    "sst": (Run("whole-sst"), "test", "loo"),
+    "cose": (Run("whole-cose"), "test", "loo"),
+    "movies": (Run("whole-movies"), "sample", "sample loo"),
+}
+
+
+def f_of(figures: Mapping[str, Any], prefix: str = "") -> float:
+    return figures[f"{prefix}comp"] - figures[f"{prefix}suff"]
+
+
+def over_seeds(values: Sequence[Sequence[float]]) -> list[str]:
+    """Each column's mean, and with several seeds its standard deviation."""
+    cells = [f"{mean:.3f}" for mean in np.mean(values, 0)]
+    if len(values) == 1:
+        return cells
+    return [f"{cell} ± {sd:.3f}" for cell, sd in zip(cells, np.std(values, 0, ddof=1), strict=True)]
+
+
+def faithful(results: Results, _: Path) -> str:
+    def figures(found: Mapping[str, Any]) -> list[float]:
+        test = found["test"]
+        explainers = [f_of(found[name]) for name in ("test", "loo", "gate")]
+        judged = f_of(found["audit"]["audit"]["own"], "judge_")
+        return [test["accuracy"], *explainers, test["paper"]["auprc"], judged]
+
+    rows = []
+    for (guided, teachers), seeds in TEACHERS.items():
+        found = list(map(results, seeds))
+        verdicts = ", ".join(sorted({each["audit"]["audit"]["verdict"] for each in found}))
+        cells = over_seeds(list(map(figures, found)))
+        rows.append(["yes" if guided else "no", teachers, *cells, verdicts])
+    headings = ["highlights", "faithfulness is taught by", "accuracy", "F", "F of `loo`"]
+    headings += ["F of `gate`", "AUPRC", "the judge's F", "audit"]
+    note = f"± is the standard deviation over three seeds; other rows are seed 0. {PAPERS_AUPRC}"
+    return f"{table(headings, rows)}\n\n{DEFINITION} {note}"
+
+
+def trade_off(results: Results, figure: Path) -> str:
+    found = [results(run) for run in PLAUSIBILITIES.values()]
+    series = {
+        "F": [f_of(each["test"]) for each in found],
+        "F of leave-one-out": [f_of(each["loo"]) for each in found],
+        "AUPRC": [each["test"]["paper"]["auprc"] for each in found],
+        "accuracy": [each["test"]["accuracy"] for each in found],
+    }
+    numbers = table(
+        ["`--plausibility`", *series], zip(PLAUSIBILITIES, *series.values(), strict=True)
+    )
+    picture = draw(figure, "--plausibility", list(PLAUSIBILITIES), series)
+    return "\n\n".join([numbers, PAPERS_AUPRC, picture])
+
+
+def tasks(results: Results, _: Path) -> str:
+    rows = []
+    for (name, (run, own, loo)), effect in product(TASKS.items(), (None, 0)):
+        found = results(replace(run, effect=effect))
+        audit = found["audit"]["audit"]
+        row = [name, "no" if effect == 0 else "yes", found["test"]["accuracy"], f_of(found["test"])]
+        row += [found[own]["rows"], f_of(found[own]), f_of(found[loo])]
+        rows.append([*row, f_of(audit["own"], "judge_"), audit["verdict"]])
+    headings = ["", "effect loss", "accuracy", "F", "rows beside `loo`", "F on those", "F of `loo`"]
+    return f"{table([*headings, "the judge's F", 'audit'], rows)}\n\n{DEFINITION}"
+
+
 def tested(runs: Iterable[Run], score: str = "test") -> list[tuple[Run, str]]:
     return [(run, score) for run in runs]
 
@@ -467,4 +557,23 @@ STUDIES = {
     "errors": Study("Right against wrong predictions (Table 6.1)", tested([REFER]), errors),
     "ood": Study("Out of distribution (Tables 6.5, 6.6)", list(product((REFER, BARE), SETS)), ood),
     "best": Study("The best run", tested([Run("best")]), best),
+    "faithful": Study(
+        "What teaches the extractor to be faithful",
+        list(product(sum(TEACHERS.values(), []), ("test", "loo", "gate", "audit"))),
+        faithful,
+    ),
+    "trade-off": Study(
+        "Faithfulness against agreement with people",
+        list(product(PLAUSIBILITIES.values(), ("test", "loo"))),
+        trade_off,
+    ),
+    "tasks": Study(
+        "The effect loss on one text, multiple choice and long documents",
+        [
+            (replace(run, effect=effect), score)
+            for run, *scores in TASKS.values()
+            for effect, score in product((None, 0), (*scores, "audit"))
+        ],
+        tasks,
+    ),
 }
