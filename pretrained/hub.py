@@ -51,14 +51,15 @@ def look_for(name: str, *filenames: str) -> Path | None:
         except errors.HFValidationError as error:
             raise UserError(f"{name} is neither a folder nor a hub name") from error
         except Exception as error:  # the hub's HTTP client has exception types of its own
-            status = getattr(getattr(error, "response", None), "status_code", None)
+            reason = error.__cause__ or error  # a mirror's 404 comes wrapped
+            status = getattr(getattr(reason, "response", None), "status_code", None)
             if status == 404 and filename != "config.json":  # every checkpoint has that one
                 continue
             if isinstance(try_to_load_from_cache(name, filenames[-1]), str):
                 continue  # offline, and the cache holds a later choice
             raise UserError(
                 f"{name} is not a folder, and its {filename} could not be downloaded from "
-                f"huggingface.co ({cause(error.__cause__ or error)}); "
+                f"huggingface.co ({cause(reason)}); "
                 "check the name and the network, or give a folder"
             ) from error
     return None
