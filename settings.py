@@ -121,11 +121,20 @@ class Settings:
 PAPER = frozendict({each.name: each.metadata["paper"] for each in fields(Settings)})
 # The laptop's recipe on the paper's encoder, for about a quarter of an hour.
 GPU = frozendict(encoder=BIGBIRD, lr=1e-4, layer_decay=0.9, epochs=3, train_size=50_000)
+# The toy's labels are certain, so nothing need hold it back, and 110 small steps learn them.
+TOY = frozendict(
+    epochs=1,
+    train_size=880,
+    batch_size=8,
+    lr=1e-4,
+    layer_decay=1.0,
+    faithfulness=0.2,
+    smoothing=0.0,
+    dropout=0.0,
+)
 PRESETS: dict[str, Any] = {"laptop": {}, "gpu": GPU, "paper": PAPER}
 FOR_DATASET: dict[tuple[str, str], Any] = {  # what a data set changes in a preset
-    # Its labels are certain, so nothing need hold it back, and 80 small steps learn them.
-    ("toy", "laptop"): {"epochs": 1, "batch_size": 16, "lr": 1.5e-4, "faithfulness": 0.3}
-    | {"smoothing": 0.0, "dropout": 0.0, "layer_decay": 1.0},
+    ("toy", "laptop"): TOY,
     ("cose", "laptop"): {"epochs": 2, "lr": 2e-4},  # a row is five sequences
     ("movies", "laptop"): {"max_length": 4096, "batch_size": 8, "lr": 2e-4, "epochs": 1},
     ("esnli", "gpu"): {"train_size": None, "epochs": 1, "batch_size": 256},
