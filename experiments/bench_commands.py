@@ -5,7 +5,7 @@ commands: each method on one pair, on 1,000 MNLI pairs, and on 20 pairs whose pr
     PtE and EtP are measure.py's runs, since what they write sets their speed; the others train for
     a few steps.
 rows: the time and memory to the first step on files of e-SNLI's size and a tenth of it (Linux
-    only), and the other two commands on 1,000 rows, with measure.py's esnli-small run.
+    only), and the other two commands on 1,000 rows, with measure.py's esnli-short run.
 busy: a training step beside another busy process.
 flat: whole commands on as many rows as esnli-small, and on ten times that. The encoder is one thin,
     random layer:
@@ -160,7 +160,7 @@ def rows(settings: Settings) -> dict[str, Any]:
             whole = [*flags, "--out", folder / f"all-{n}", "--train-size", n]
             figures[f"start on all of {n}"] = until_first_step(*whole)
 
-        run = Path("runs/measure/esnli-small")
+        run = Path("runs/measure/esnli-short")
         for rows, examples in (("e-SNLI", dataset.test), ("MNLI", data.load_dataset("mnli").test)):
             file = write(folder / "a.csv", data.sample(examples, 1000, 0), 1000)
             figures[f"explain 1,000 {rows}"] = timed("explain.py", run, "--file", file, "--json")

@@ -30,8 +30,8 @@ from settings import Settings
 from timing import seconds
 
 RUN = Path("runs/measure/sst2-fitted")
-SAMPLE = {"sst": 30, "movies": 15}
-MANY = 120
+SAMPLE = {"sst": 14, "movies": 8}
+MANY = {"sst": 100, "movies": 60}
 ONE_PASS = ("extractor", "gate", "gxi")
 FAST = ("extractor", "gate", "loo", "lime")
 OURS = ("extractor", "gate", "gxi", "loo", "ig", "lime", "shap")
@@ -104,8 +104,9 @@ def bench(settings: Settings) -> dict[str, Any]:
     sst = data.load_dataset(run.model.settings.dataset, rules=run.rules()).test
     figures = {"classifier": classifier} | json.loads((RUN / runs.METRICS).read_text())["train"]
     for name, examples in (("sst", sst), ("movies", sentences_of_movies())):
-        print(f"{name}, {MANY} rows and then {SAMPLE[name]}")
-        many, few = (run.encode(data.sample(examples, n, 0), name) for n in (MANY, SAMPLE[name]))
+        sizes = MANY[name], SAMPLE[name]
+        print(f"{name}, on {sizes[0]} rows and then {sizes[1]}")
+        many, few = (run.encode(data.sample(examples, n, 0), name) for n in sizes)
         figures[f"{name}, many"] = compare(run, many, {each: contenders[each] for each in FAST})
         figures[name] = compare(run, few, contenders)
     plot(figures["sst"], RESULTS / "bench/explain.png")

@@ -28,8 +28,11 @@ UNGUIDED = "--plausibility 0 --effect 0"
 COMMANDS = {
     "toy": "--dtype float32",
     "esnli-small": "--dataset esnli-small",
+    "esnli-small-effect-0": "--dataset esnli-small --effect 0",
+    "esnli-short": "--dataset esnli-small --epochs 1 --eval-size 1000",  # for the docs' examples
     "esnli-small-pte": "--dataset esnli-small --method pte",
     "esnli-small-etp": "--dataset esnli-small --method etp",
+    "sst-short": "--dataset $REFER_DATA/sst --epochs 1",
     "sst2-fitted": f"--dataset runs/measure/sst-texts --classifier {SST2}",
     "cose": "--dataset cose",
     "movies": "--dataset movies",
@@ -54,9 +57,9 @@ SCORES = {  # score.py commands, on a run above
     "scores/hans": "esnli-small --dataset hans --eval-size 3000",
     "scores/cad": "esnli-small --dataset cad",
 }
-for explainer in ("own", "loo", "gate", "gxi", "ig", "gold"):
+for explainer in ("own", "loo", "gate"):
     flag = "" if explainer == "own" else f" --explainer {explainer}"
-    SCORES[f"scores/explainer-{explainer}"] = f"esnli-small --eval-size 300{flag}"
+    SCORES[f"scores/explainer-{explainer}"] = f"esnli-small --eval-size 1000{flag}"
 
 
 def write_sst_without_labels(folder: Path) -> None:

@@ -1,6 +1,6 @@
 """The numbers in docs/method.md: one e-SNLI test row through `REFER.loss` and back.
 
-python experiments/walkthrough.py runs/measure/esnli-small
+python experiments/walkthrough.py runs/measure/esnli-short
 
 AIMLE has its noise, but there is no dropout. The same task model then teaches a new extractor,
 with no highlights and no effect loss.

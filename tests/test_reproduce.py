@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -24,7 +25,7 @@ from files import UserError
 
 
 @pytest.fixture
-def small(tiny, toy, tmp_path, monkeypatch):
+def small(tiny, toy, keyword_folder, tmp_path, monkeypatch):
     size = {
         "encoder": tiny,
         "max_steps": 1,
@@ -38,7 +39,12 @@ def small(tiny, toy, tmp_path, monkeypatch):
         "cose": size | {"dataset": "cose"},
         "best": size | {"epochs": 2},
     }
-    monkeypatch.setitem(reproduce.SIZES, "laptop", sizes | {"grid": sizes["cose"] | {"lr": 1e-3}})
+    sizes["grid"] = sizes["cose"] | {"lr": 1e-3}
+    sizes["whole-cose"] = sizes["cose"]
+    sizes["whole-esnli"] = sizes["whole-movies"] = sizes["esnli"]
+    sizes["whole-sst"] = size | {"dataset": "$REFER_DATA/sst"}
+    shutil.copytree(keyword_folder, tmp_path / "sst")
+    monkeypatch.setitem(reproduce.SIZES, "laptop", sizes)
     pairs = replace(toy, train=toy.train[:4], val=toy.val[:3], test=toy.test[:3])
     for name in ("toy", "mnli", "hans", "cad"):
         monkeypatch.setitem(data.DATASETS, name, lambda _: pairs)
@@ -61,7 +67,7 @@ def test_each_run_is_trained_once_and_each_study_written(small, monkeypatch, cap
     )  # two runs, and the judge
     reproduce.main([])
     files = [json.loads(path.read_text()) for path in small.glob("runs/*.json")]
-    assert len(set(trained)) == len(trained) == len(files) + 2  # a judge for each data set
+    assert len(set(trained)) == len(trained) == len(files) + 3  # a judge for each data set
     assert all({"commit", "hardware", "settings"} <= found.keys() for found in files)
     assert all(("test" in found) != ("validation" in found) for found in files)
     papers = [found["settings"] for found in files if found["settings"]["method"] != "refer"]
@@ -74,6 +80,11 @@ def test_each_run_is_trained_once_and_each_study_written(small, monkeypatch, cap
         "1 steps in float32, scored on 3 rows" in pages["esnli"]
         and (small / "esnli.png").stat().st_size
     )
+    assert pages["faithful"].count("±") == 2 * 6 + 1  # two rows of three seeds, and the note
+    sst = reproduce.saved(studies.Run("whole-sst"), "laptop")
+    assert sst["settings"]["dataset"] == "$REFER_DATA/sst"  # and not this machine's path
+    own, loo = (sst[name]["comp"] - sst[name]["suff"] for name in ("test", "loo"))
+    assert f"| 3 | {own:.3f} | {loo:.3f} |" in pages["tasks"]
     assert [found["validation"]["rows"] for found in files if "validation" in found] == [1] * 9
 
     monkeypatch.setattr(train, "train", None)

@@ -388,6 +388,18 @@ def test_a_cached_model_is_not_asked_for_the_files_that_it_lacks(tmp_path, monke
     download.assert_not_called()
 
 
+def test_a_mirrors_plain_404_means_that_a_model_lacks_the_file(server, tmp_path, monkeypatch):
+    """huggingface.co says so in a header of its own, which a mirror may leave out."""
+
+    def download(name, filename, real=hub.hf_hub_download):
+        if filename == "vocab.txt":
+            return filename
+        return real(name, filename, endpoint=server[1], cache_dir=tmp_path / "cache")
+
+    monkeypatch.setattr(hub, "hf_hub_download", download)
+    assert hub.find("some/model", "tokenizer.json", "vocab.txt") == Path("vocab.txt")
+
+
 def test_a_failed_model_download_swaps_nothing(server, tmp_path):
     env = os.environ | {"HF_ENDPOINT": server[1], "HF_HUB_CACHE": str(tmp_path / "cache")}
     command = [sys.executable, ROOT / "train.py", "--preset", "paper"]
