@@ -30,8 +30,8 @@ from settings import Settings
 from timing import seconds
 
 RUN = Path("runs/measure/sst2-fitted")
-SAMPLE = {"sst": 14, "movies": 8}
-MANY = {"sst": 100, "movies": 60}
+SAMPLE = {"sst": 12, "movies": 6}
+MANY = {"sst": 100, "movies": 50}
 ONE_PASS = ("extractor", "gate", "gxi")
 FAST = ("extractor", "gate", "loo", "lime")
 OURS = ("extractor", "gate", "gxi", "loo", "ig", "lime", "shap")
