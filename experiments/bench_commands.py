@@ -192,7 +192,7 @@ def busy(settings: Settings) -> dict[str, Any]:
     batch = run.encode(data.sample(dataset.train, 1000, 0), "train")
     batch = sorted(batch, key=lambda row: row.size)[484:516]  # of the median length
     step = partial(Trainer(run.model.train()).step, batch, 2e-5)
-    times = defaultdict(list)
+    times: dict[str, list[float]] = defaultdict(list)
     for _, crowded in product(range(3), (False, True)):
         program = "while True: pass" if crowded else ""
         with subprocess.Popen([sys.executable, "-c", program]) as neighbour:

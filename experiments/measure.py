@@ -32,7 +32,6 @@ COMMANDS = {
     "esnli-short": "--dataset esnli-small --epochs 1 --eval-size 1000",  # for the docs' examples
     "esnli-small-pte": "--dataset esnli-small --method pte",
     "esnli-small-etp": "--dataset esnli-small --method etp",
-    "sst-short": "--dataset $REFER_DATA/sst --epochs 1",
     "sst2-fitted": f"--dataset runs/measure/sst-texts --classifier {SST2}",
     "cose": "--dataset cose --effect 0",
     "movies": "--dataset movies --effect 0",
