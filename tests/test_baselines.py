@@ -318,7 +318,7 @@ def test_sgts_second_derivative_passes_through_sparse_attention(make_run):
 
 def test_highlights_are_kept_for_a_share_of_the_training_rows(make_run, toy):
     def kept(share, seed, split="train"):
-        rows = training.prepare(toy, split, make_run(highlights=share, seed=seed))
+        rows = training.prepare(toy, split, make_run(highlights=share, seed=seed, train_size=None))
         return {i for i, row in enumerate(rows) if row.gold.any()}
 
     assert len(kept(0.1, 0)) == 128 and kept(0.1, 1) != kept(0.1, 0) < kept(0.5, 0)

@@ -43,6 +43,7 @@ def test_the_commands_parse(monkeypatch, tmp_path, command):
     lines = {line for page in pages for line in re.findall(pattern, page) if "--help" not in line}
     shutil.copytree(ROOT / "docs", tmp_path / "docs")
     (tmp_path / "runs/esnli-small").mkdir(parents=True)  # to resume
+    (tmp_path / "reviews.csv").touch()  # stands for the reader's own file
     monkeypatch.chdir(tmp_path)
     for name in ("train.train", "runs.load", "runs.describe"):
         monkeypatch.setattr(name, lambda *_, **__: (_ for _ in ()).throw(Reached))
@@ -217,7 +218,8 @@ def test_the_names_that_the_docs_show_exist():
     modules = {path.stem for path in ROOT.glob("*.py")} | {path.parent.name for path in SOURCE}
     shown = {*re.findall(r"`(\w+)\.(\w+)[`(]", page) for page in PAGES.values()}
     shown = {(module, name) for module, name in shown if module in modules}
-    shown = {pair for pair in shown if pair[1] not in ("py", "pt", "json", "jsonl", "safetensors")}
+    suffixes = ("py", "pt", "csv", "json", "jsonl", "safetensors")
+    shown = {pair for pair in shown if pair[1] not in suffixes}
     assert len(shown) > 5
     assert not [pair for pair in shown if not hasattr(importlib.import_module(pair[0]), pair[1])]
 

@@ -18,7 +18,7 @@ from method import Method
 
 ENOUGH_HIGHLIGHTS = 20  # validation rows. On fewer, AUPRC is mostly noise
 AUTO_ROWS = 1000  # of the validation rows, that choose the threshold of --k auto
-AUTO_KS = (5, 10, 15, 20, 25)  # with no highlights to go by, a rationale starts out short
+AUTO_KS = (5, 10, 20, 25)  # with no highlights to go by, a rationale starts out short
 
 
 @torch.no_grad()
