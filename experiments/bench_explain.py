@@ -30,8 +30,8 @@ from settings import Settings
 from timing import seconds
 
 RUN = Path("runs/measure/sst2-fitted")
-SAMPLE = {"sst": 12, "movies": 6}
-MANY = {"sst": 100, "movies": 50}
+SAMPLE = {"sst": 6, "movies": 3}
+MANY = {"sst": 50, "movies": 20}
 ONE_PASS = ("extractor", "gate", "gxi")
 FAST = ("extractor", "gate", "loo", "lime")
 OURS = ("extractor", "gate", "gxi", "loo", "ig", "lime", "shap")

@@ -60,7 +60,8 @@ class Libraries:
                 "offset_mapping": [word.span() for word in words],
             }
 
-        masker = shap.maskers.Text(split, mask_token="", collapse_mask_token=True)
+        masker = shap.maskers.Text(split)
+        masker.mask_token = ""  # so that it deletes words; the constructor refuses an empty one
         explainer = shap.Explainer(self.probabilities, masker)
         return explainer([text], silent=True).values[0, :, label]
 

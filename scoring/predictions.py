@@ -3,10 +3,12 @@
 Shapes: B examples, C classes, W words.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -102,7 +104,7 @@ def predict(
 ) -> list[Prediction]:
     settings = model.eval().settings
     order = ranks.share(sorted(range(len(rows)), key=lambda i: rows[i].size))
-    parts = within_budget([rows[i] for i in order], settings.batch_tokens)
+    parts = in_parts(model, [rows[i] for i in order])
     hidden = None if ranks.MAIN and not done else True  # None: only where there is no terminal
     bar = tqdm(desc="evaluating", total=len(order), leave=False, disable=hidden)
     uncompiled = torch.compiler.set_stance("force_eager") if settings.compile else nullcontext()
@@ -116,6 +118,19 @@ def predict(
             upkeep(n)
     numbered = dict(ranks.gather(list(zip(order, predictions, strict=True))))
     return [numbered[i] for i in range(len(rows))]
+
+
+def in_parts(model: Method, rows: list[Row]) -> list[list[Row]]:
+    """Of rows in order of size.
+
+    A CPU pays for padding, so there a part's lengths differ by a fifth at most. A GPU, and T5's
+    decoding, pay more for each further pass.
+    """
+    budget = model.settings.batch_tokens
+    if model.settings.device != "cpu" or model.writes:
+        return within_budget(rows, budget)
+    alike = groupby(rows, key=lambda row: int(math.log(row.size, 1.2)))
+    return [*within_budget(list(group), budget) for _, group in alike]
 
 
 def probabilities(logits: Tensor) -> ndarray:

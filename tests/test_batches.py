@@ -5,10 +5,12 @@ import numpy as np
 import pytest
 import torch
 
+import data
 from conftest import EXAMPLES, rows_of
 from data import Example
 from formats import by_length, collate, encode, within_budget
 from pretrained import load_tokenizer
+from scoring import predictions
 
 
 def test_words_and_tokens_map_both_ways(make_run):
@@ -74,3 +76,12 @@ def test_parts_keep_to_the_token_budget(make_run, toy, budget):
     assert all(
         collate([*part, following[0]]).ids.numel() > budget for part, following in pairwise(parts)
     )
+
+
+def test_a_cpu_predicts_in_parts_of_like_length(make_run):
+    run = make_run()
+    examples = [data.Example(("the " * n, "baker")) for n in range(1, 50)]
+    rows = run.encode(examples, "lengths")
+    parts = predictions.in_parts(run.model, rows)
+    assert [*part for part in parts] == rows and 1 < len(parts) < len(rows) / 2
+    assert all(part[-1].size <= 1.2 * part[0].size for part in parts)
