@@ -27,6 +27,7 @@ from scoring.auto import as_many_as_needed
 from settings import AUTO, Size, in_order
 
 OWN = Explainer(lambda model, batch: model.scores(batch), signed=False)  # a method's own ranking
+SPREAD = 1.2  # on a CPU, the longest row of a part over its shortest, at most
 type Explainers = dict[str, Explainer]
 
 
@@ -123,13 +124,13 @@ def predict(
 def in_parts(model: Method, rows: list[Row]) -> list[list[Row]]:
     """Of rows in order of size.
 
-    A CPU pays for padding, so there a part's lengths differ by a fifth at most. A GPU, and T5's
+    A CPU pays for padding, so there a part's rows are of like length. A GPU, and T5's
     decoding, pay more for each further pass.
     """
     budget = model.settings.batch_tokens
     if model.settings.device != "cpu" or model.writes:
         return within_budget(rows, budget)
-    alike = groupby(rows, key=lambda row: int(math.log(row.size, 1.2)))
+    alike = groupby(rows, key=lambda row: int(math.log(row.size, SPREAD)))
     return [*within_budget(list(group), budget) for _, group in alike]
 
 

@@ -78,7 +78,8 @@ def test_parts_keep_to_the_token_budget(make_run, toy, budget):
     )
 
 
-def test_a_cpu_predicts_in_parts_of_like_length(make_run):
+def test_a_cpu_predicts_in_parts_of_like_length(make_run, monkeypatch):
+    monkeypatch.undo()  # conftest widens the spread
     run = make_run()
     examples = [data.Example(("the " * n, "baker")) for n in range(1, 50)]
     rows = run.encode(examples, "lengths")
