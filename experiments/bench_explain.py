@@ -35,6 +35,8 @@ MANY = {"sst": 50, "movies": 20}
 ONE_PASS = ("extractor", "gate", "gxi")
 FAST = ("extractor", "gate", "loo", "lime")
 OURS = ("extractor", "gate", "gxi", "loo", "ig", "lime", "shap")
+# In points above the dot, where labels would collide.
+LABEL_HEIGHTS = {"extractor": -14, "captum ig": -14, "lime": -14, "shap library": 24}
 
 type Rankings = dict[str, ndarray]  # by text
 
@@ -120,8 +122,7 @@ def plot(found: dict[str, Any], path: Path) -> None:
         colour = "#c25700" if name == "extractor" else "#1565c0" if name in OURS else "#59636e"
         place = point["ms"], point["f"]
         axes.plot(*place, "o" if name in OURS else "s", color=colour)
-        above = name not in ("shap", "shap library", "captum ig")
-        offset = 0, 7 if above else -14
+        offset = 0, LABEL_HEIGHTS.get(name, 7)
         axes.annotate(name, place, offset, textcoords="offset points", ha="center", color=colour)
     axes.set_xscale("log")
     axes.margins(0.1, 0.15)
