@@ -105,7 +105,7 @@ def predict(
 ) -> list[Prediction]:
     settings = model.eval().settings
     order = ranks.share(sorted(range(len(rows)), key=lambda i: rows[i].size))
-    parts = in_parts(model, [rows[i] for i in order])
+    parts = parts_to_predict(model, [rows[i] for i in order])
     hidden = None if ranks.MAIN and not done else True  # None: only where there is no terminal
     bar = tqdm(desc="evaluating", total=len(order), leave=False, disable=hidden)
     uncompiled = torch.compiler.set_stance("force_eager") if settings.compile else nullcontext()
@@ -121,7 +121,7 @@ def predict(
     return [numbered[i] for i in range(len(rows))]
 
 
-def in_parts(model: Method, rows: list[Row]) -> list[list[Row]]:
+def parts_to_predict(model: Method, rows: list[Row]) -> list[list[Row]]:
     """Of rows in order of size.
 
     A CPU pays for padding, so there a part's rows are of like length. A GPU, and T5's

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import torch
 
-import data
 from conftest import EXAMPLES, rows_of
 from data import Example
 from formats import by_length, collate, encode, within_budget
@@ -81,8 +80,8 @@ def test_parts_keep_to_the_token_budget(make_run, toy, budget):
 def test_a_cpu_predicts_in_parts_of_like_length(make_run, monkeypatch):
     monkeypatch.undo()  # conftest widens the spread
     run = make_run()
-    examples = [data.Example(("the " * n, "baker")) for n in range(1, 50)]
+    examples = [Example(("the " * n, "baker")) for n in range(1, 50)]
     rows = run.encode(examples, "lengths")
-    parts = predictions.in_parts(run.model, rows)
+    parts = predictions.parts_to_predict(run.model, rows)
     assert [*part for part in parts] == rows and 1 < len(parts) < len(rows) / 2
     assert all(part[-1].size <= 1.2 * part[0].size for part in parts)
