@@ -154,12 +154,6 @@ def train_quickly(folder, encoder, dataset, *flags):
     return str(folder)
 
 
-@pytest.fixture(autouse=True)
-def few_parts(monkeypatch):
-    """Padding costs the tiny encoder nothing, and each further pass does."""
-    monkeypatch.setattr("scoring.predictions.SPREAD", 1e9)
-
-
 @pytest.fixture(scope="session")
 def keywords(tmp_path_factory):
     return write_keywords(tmp_path_factory.mktemp("data") / "keywords.csv")
