@@ -108,6 +108,7 @@ DATASETS = {
     "esnli": esnli,
     "cose": published.cose,
     "movies": published.movies,
+    "hatexplain": published.hatexplain,
     "mnli": published.mnli,
     "hans": published.hans,
     "cad": published.cad,

@@ -110,7 +110,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         judge = find_judge(run, args.run, args.data_dir) if args.audit else None
 
         predictions = scoring.test(run.model, rows, explainers)
-        figures = scoring.score(run.model, predictions)
+        figures = scoring.score(run.model, predictions, name)
         title = "toy (synthetic)" if name == "toy" else Path(name).name
         print(scoring.table(title, args.explainer or settings.method, figures, settings.k))
         if judge:

@@ -25,7 +25,7 @@ CUTS = 500  # that lime and shap try on a text
 type Size = int | str  # of a rationale: a percent of the words, or AUTO
 
 # For --help, which must not wait for torch. A fork's own are accepted without being named here.
-DATASET_NAMES = "a file, a folder, toy (synthetic), esnli-small, esnli, cose or movies"
+DATASET_NAMES = "a file, a folder, toy (synthetic), esnli-small, esnli, cose, movies or hatexplain"
 METHOD_NAMES = """refer, refer-paper, unirex-dlm, unirex-slm, sgt, fresh, a2r, plain, fitted, l2e,
     judge, pte or etp; with --classifier, fitted"""
 ENCODER_NAMES = "hub name or folder: BERT, DistilBERT, RoBERTa, XLM-R, BigBird or T5"
@@ -137,6 +137,7 @@ FOR_DATASET: dict[tuple[str, str], Any] = {  # what a data set changes in a pres
     ("toy", "laptop"): TOY,
     ("cose", "laptop"): {"epochs": 2, "lr": 2e-4},  # a row is five sequences
     ("movies", "laptop"): {"max_length": 4096, "batch_size": 8, "lr": 2e-4, "epochs": 1},
+    ("hatexplain", "laptop"): {"train_size": None, "epochs": 2},
     ("esnli", "gpu"): {"train_size": None, "epochs": 1, "batch_size": 256},
     ("movies", "gpu"): {"max_length": 4096, "batch_size": 8, "lr": 5e-5},
     ("movies", "paper"): {"max_length": 4096},

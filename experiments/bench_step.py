@@ -144,10 +144,10 @@ def bench(settings: Settings) -> dict[str, Any]:
             f"  {counts[name]} operations"
         )
     print(f"  our matrix products alone, at this device's peak, would allow {limit:.0f} examples/s")
-    minutes = ESNLI_ROWS / speed["ours"] / 60
+    minutes = ESNLI_ROWS / speed["default"] / 60
     print(
         f"  so we run at {speed['ours'] / limit:.0%} of the peak, and an "
-        f"e-SNLI epoch takes {minutes:.1f} minutes"
+        f"e-SNLI epoch of the default takes {minutes:.1f} minutes"
     )
     return {
         "encoder": settings.encoder,

@@ -32,6 +32,12 @@ def scored(argv: list[str]) -> dict[str, Any]:
         return json.loads(Path(folder, "figures.json").read_text())
 
 
+def brief(figures: dict[str, Any]) -> dict[str, Any]:
+    """To four decimals, and without the figures for the right and the wrong answers apart."""
+    kept = {key: value for key, value in figures.items() if key not in ("right", "wrong")}
+    return json.loads(json.dumps(kept), parse_float=lambda number: round(float(number), 4))
+
+
 def record(name: str, device: str, figures: dict[str, Any]) -> None:
     vectors = (
         torch.backends.cpu.get_cpu_capability()

@@ -26,6 +26,7 @@ from filelock import FileLock
 
 import clone  # noqa: F401
 
+import data
 import record
 import runs
 import score
@@ -36,39 +37,29 @@ from explain import Explainer
 from files import UserError, command, existing, notice, write_text
 from studies import EXAMPLE_KS, EXAMPLES, SCORES, STUDIES, Run
 
-SIZES: dict[str, dict[str, dict[str, Any]]] = {
-    "laptop": {  # docs/studies.md says how long these take
-        "esnli": {"dataset": "esnli-small", "max_steps": 560, "eval_size": 1000},
-        "cose": {"dataset": "cose", "max_steps": 160, "eval_size": 1000},
-        "grid": {"dataset": "cose", "max_steps": 100, "eval_size": 1000},
-        "best": {
-            "dataset": "esnli-small",
-            "encoder": "FacebookAI/roberta-base",
-            "lr": 1e-4,
-            "epochs": 3,
-            # These raise plausibility on validation rows.
-            "layer_decay": 0.9,
-            "faithfulness": 0.3,
-            "balance": 0.4,
-            "effect": 0,
-        },
-        "whole-esnli": {"dataset": "esnli-small", "eval_size": 2000},
-        "whole-sst": {"dataset": "$REFER_DATA/sst"},
-        "whole-cose": {"dataset": "cose"},
-        "whole-movies": {"dataset": "movies"},
-    },
-    "paper": {
-        "esnli": {"dataset": "esnli"},
-        "cose": {"dataset": "cose"},
-        "grid": {"dataset": "cose"},
-        "best": {"dataset": "esnli"},
-        "whole-esnli": {"dataset": "esnli"},
-        "whole-sst": {"dataset": "$REFER_DATA/sst"},
-        "whole-cose": {"dataset": "cose"},
-        "whole-movies": {"dataset": "movies"},
-    },
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+ROBERTA = {"encoder": "FacebookAI/roberta-base", "train_size": None, "batch_tokens": 16_384}
+LAPTOP: dict[str, dict[str, Any]] = {  # docs/studies.md says how long these take
+    "esnli": {"dataset": "esnli-small", "max_steps": 560, "eval_size": 1000},
+    "cose": {"dataset": "cose", "max_steps": 160, "eval_size": 1000},
+    "grid": {"dataset": "cose", "max_steps": 100, "eval_size": 1000},
+    "whole-esnli": {"dataset": "esnli-small", "eval_size": 2000},
+    "whole-sst": {"dataset": "$REFER_DATA/sst"},
+    "whole-cose": {"dataset": "cose"},
+    "whole-movies": {"dataset": "movies"},
+    "whole-hatexplain": {"dataset": "hatexplain"},
+    "fitted": {"dataset": "sst-texts", "classifier": SST2},
+    # The recipes, each chosen on validation rows by tune.py.
+    "plausible": ROBERTA | {"dataset": "esnli-small"},
+    "accurate": ROBERTA | {"dataset": "esnli-more"},
+    "hatexplain": ROBERTA | {"dataset": "hatexplain"},
 }
-
+# At the paper's size, only the data is named: all of it.
+PAPER = {
+    name: {"dataset": "esnli" if "esnli" in size["dataset"] else size["dataset"]}
+    for name, size in LAPTOP.items()
+}
+SIZES = {"laptop": LAPTOP, "paper": PAPER | {"fitted": LAPTOP["fitted"]}}
 
 # The paper's methods differ in nothing but the method: all have `refer-paper`'s values for these.
 AS_PRINTED = {name: PaperREFER.defaults[name] for name in ("smoothing", "balance", "unguided_lr")}
@@ -134,6 +125,10 @@ def take_score(name: str, folder: Path) -> dict[str, Any]:
         return json.loads((folder / runs.METRICS).read_text())["test"]
     if name in EXAMPLES:
         return Explainer(folder, k=EXAMPLE_KS)(*EXAMPLES[name]).as_dict()
+    if name in ("val", "val loo"):
+        run = runs.load(folder, dtype="auto")
+        dataset = data.load_dataset(run.model.settings.dataset, rules=run.rules())
+        return tune.on_validation_rows(run, dataset, "loo" if name == "val loo" else None)
     flags = [
         str(existing(Path(os.path.expandvars(w)))) if w.startswith("$") else w
         for w in SCORES[name].split()
@@ -143,8 +138,7 @@ def take_score(name: str, folder: Path) -> dict[str, Any]:
     if "--audit" in flags:
         with FileLock(folder.parent / "judge.lock"):  # one worker trains it, and the others wait
             score.find_judge(runs.load(folder), folder, None)
-    figures = record.scored([str(folder), *flags])
-    return {key: value for key, value in figures.items() if key not in ("right", "wrong")}
+    return record.brief(record.scored([str(folder), *flags]))
 
 
 def complete(run: Run, preset: str) -> None:
@@ -170,8 +164,7 @@ def complete(run: Run, preset: str) -> None:
     scores |= {
         key: take_score(key, folder) for key in wanted(run, preset) if key not in found | scores
     }
-    rounded = json.loads(json.dumps(scores), parse_float=lambda number: round(float(number), 4))
-    record.record(name, settings.device, found | rounded)
+    record.record(name, settings.device, found | record.brief(scores))
 
 
 def attempt(run: Run, preset: str) -> None:

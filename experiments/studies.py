@@ -65,6 +65,14 @@ SCORES = (
         "other k": "--k " + " ".join(map(str, KS)),
     }
 )
+SLOW_EXPLAINERS = ("gate", "loo", "ig", "lime", "shap")
+BESIDE_SLOW = {  # for a classifier from elsewhere: each explainer on the same rows
+    f"{dataset} {name}": f"--dataset {dataset} --eval-size {rows}"
+    + ("" if name == "own" else f" --explainer {name}")
+    for dataset, rows in (("sst-texts", 500), ("movie-sentences", 200))
+    for name in ("own", *SLOW_EXPLAINERS)
+}
+SCORES |= BESIDE_SLOW
 EXAMPLES = {  # the e-SNLI test rows of Tables 6.4 and 6.7, to be explained
     "cart": (
         "A man in green pants and blue shirt pushing a cart.",
@@ -273,7 +281,7 @@ ABLATIONS = {
         for s in range(3)
     ]
     # With no effect loss, so that the estimator is all that carries faithfulness to the extractor.
-    for method, a_f, a_p, effect in (("refer", None, None, 0), ("refer-paper", 1, 1, None))
+    for method, a_f, a_p, effect in (("refer-paper", 1, 1, None),)
     for guided, estimator in product((False, True), ("aimle", "none"))
 }
 
@@ -397,6 +405,7 @@ def errors(results: Results, _: Path) -> str:
 
 # 4. Out of distribution, and 5. the best run ---------------------------------------------------
 
+RECIPES = ("plausible", "accurate", "hatexplain", "whole-hatexplain")
 SETS = ["test", *OUT_OF_DISTRIBUTION]
 
 
@@ -469,7 +478,7 @@ TEACHERS = {
 }
 PLAUSIBILITIES = {
     weight: replace(WHOLE, plausibility=None if weight == Settings.plausibility else weight)
-    for weight in (0, 1, 2, 4, 8, 32)
+    for weight in (0, 2, 4, 8, 32)
 }
 TASKS = {  # each run, and its scores for the extractor and for leave-one-out on the same rows
     "sst": (Run("whole-sst"), "test", "loo"),
@@ -556,7 +565,12 @@ STUDIES = {
     ),
     "errors": Study("Right against wrong predictions (Table 6.1)", tested([REFER]), errors),
     "ood": Study("Out of distribution (Tables 6.5, 6.6)", list(product((REFER, BARE), SETS)), ood),
-    "best": Study("The best run", tested([Run("best")]), best),
+    "best": Study("The best run", tested(map(Run, RECIPES)), best),
+    "classifier": Study(
+        "An extractor for a classifier from elsewhere",
+        list(product([Run("fitted")], BESIDE_SLOW)),
+        best,
+    ),
     "faithful": Study(
         "What teaches the extractor to be faithful",
         list(product(sum(TEACHERS.values(), []), ("test", "loo", "gate", "audit"))),
@@ -564,7 +578,7 @@ STUDIES = {
     ),
     "trade-off": Study(
         "Faithfulness against agreement with people",
-        list(product(PLAUSIBILITIES.values(), ("test", "loo"))),
+        list(product(PLAUSIBILITIES.values(), ("test", "loo", "val", "val loo"))),
         trade_off,
     ),
     "tasks": Study(

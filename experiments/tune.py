@@ -16,31 +16,32 @@ from typing import Any
 
 import clone  # noqa: F401
 
-import data
+import extra_data  # noqa: F401
 import record
 import runs
 import scoring
 import train
 import training
+from formats import Dataset
 from settings import Settings
 
 
-def trial(settings: Settings, folder: Path) -> tuple[dict[str, float], dict[str, Any]]:
-    """Train in `folder`, or go on from its checkpoint. Returns the training's speed, and validation
-    figures.
+def on_validation_rows(run: runs.Run, dataset: Dataset, explainer: str | None = None) -> dict:
+    """The figures that the test rows would get."""
+    rows = training.prepare(dataset, "val", run)
+    predictions = scoring.test(run.model, rows, scoring.pick_explainers(run.model, explainer))
+    return record.brief(scoring.score(run.model, predictions, dataset.title))
 
-    Those are at the run's own k, beside a random ranking's, and the same whichever losses it trains
-    for.
-    """
-    dataset = data.load_dataset(
-        settings.dataset, settings.data_dir, runs.rules(settings, vars(settings))
-    )
-    run = runs.new(settings, dataset.labels, *dataset.train[0].shape)
-    train_rows, val_rows = (training.prepare(dataset, split, run) for split in ("train", "val"))
+
+def trial(settings: Settings, folder: Path) -> tuple[dict[str, float], dict[str, Any]]:
+    """Train in `folder`, or go on from its checkpoint: the speed, and the validation figures."""
+    dataset, run = training.load(settings, folder)
+    train_rows = training.prepare(dataset, "train", run)
+    val_rows = training.prepare(dataset, "val", run)
     with runs.claim(folder, run, dataset, resume=True):
+        run.model.settings = training.suit_to_rows(run.model, train_rows, dataset.title)
         speed = train.fit(run.model, train_rows, val_rows, folder)
-    predictions = scoring.test(run.model, val_rows, scoring.pick_explainers(run.model), aopc=False)
-    return speed, scoring.overall(predictions, run.model)
+    return speed, on_validation_rows(run, dataset)
 
 
 def main(argv: list[str]) -> None:

@@ -2,4 +2,4 @@
 
 from files.errors import UserError, cause, command, notice, printable, reading
 from files.writes import atomic, write_json, write_text
-lazy from files.downloads import existing, fetch, unpacked
+lazy from files.downloads import REDOWNLOAD, existing, fetch, unpacked

@@ -3,12 +3,14 @@
 docs/data.md credits them.
 """
 
+import json
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from files import existing, fetch, notice, unpacked
-from formats.examples import NLI_LABELS, NON_ENTAILMENT, Dataset
+from files import REDOWNLOAD, existing, fetch, notice, reading, unpacked
+from formats.examples import NLI_LABELS, NON_ENTAILMENT, Dataset, Example
 from formats.labels import read_file
 from formats.sheets import json_records, open_text
 from formats.splits import read_dataset
@@ -62,6 +64,52 @@ def cose(data_dir: Path) -> Dataset:
     for rows in (dataset.train, dataset.val, dataset.test):
         rows[:] = [replace(row, explanations=kept.get(row.ids[0], ())) for row in rows]
     return dataset
+
+
+# HateXplain: is a post hateful, offensive or neither? ---------------------------------------------
+
+HATEXPLAIN_URL = f"{GITHUB}/punyajoy/HateXplain/master/Data"
+HATEXPLAIN_SHA256 = frozendict(
+    dataset="63bb3340fee0ec469b09690d04cb68f7c187787dd8b83807f071892c084967fb",
+    post_id_divisions="c2fb0d89862e7897b11ea3e9380753f15a793482b4b70ad0532dfb1212212835",
+)
+HATEXPLAIN_LABELS = ("hatespeech", "normal", "offensive")
+
+
+def read_hatexplain(data_dir: Path, name: str) -> dict[str, Any]:
+    path = data_dir / "hatexplain" / f"{name}.json"
+    path = fetch(f"{HATEXPLAIN_URL}/{path.name}", path, HATEXPLAIN_SHA256[name])
+    with reading(path, REDOWNLOAD), open_text(path) as file:
+        return json.load(file)
+
+
+def hatexplain_post(name: str, post: dict[str, Any]) -> Example:
+    """It has the majority's label, and the words that anyone marked."""
+    tokens = post["post_tokens"]
+    votes = Counter(annotator["label"] for annotator in post["annotators"])
+    label = HATEXPLAIN_LABELS.index(max(votes, key=votes.__getitem__))
+    masks = [mask for mask in post["rationales"] if len(mask) == len(tokens)]
+    marks = bytearray()
+    for i, token in enumerate(tokens):  # a token may be blank, or have a space in it
+        marks += bytes([any(mask[i] for mask in masks)] * len(token.split()))
+    return Example((" ".join(tokens),), label, ids=(name,)).marked([marks])
+
+
+def hatexplain(data_dir: Path) -> Dataset:
+    """The authors' splits, which leave out the posts with no majority."""
+    posts = read_hatexplain(data_dir, "dataset")
+    names = read_hatexplain(data_dir, "post_id_divisions")
+    with reading(data_dir / "hatexplain", REDOWNLOAD):
+        splits = [
+            [hatexplain_post(name, posts[name]) for name in names[split]]
+            for split in ("train", "val", "test")
+        ]
+    misfits = 0
+    for post in posts.values():
+        misfits += sum(len(mask) != len(post["post_tokens"]) for mask in post["rationales"])
+    if misfits:
+        notice(f"hatexplain: left out {misfits:,} highlights that are not as long as their post")
+    return Dataset("hatexplain", HATEXPLAIN_LABELS, *splits)
 
 
 # Out of distribution, for runs trained on e-SNLI: test rows only ----------------------------------

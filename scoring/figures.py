@@ -13,6 +13,8 @@ from method import Method
 from scoring.predictions import Prediction, Ranking
 from settings import AUTO
 
+HATEXPLAIN_TOP = 5  # tokens in a rationale, for that data set's authors
+
 type Figures = dict[str, Any]
 
 
@@ -30,9 +32,11 @@ def labels_of(predictions: list[Prediction]) -> tuple[ndarray, ndarray]:
     return answers(gold, np.array([p.probabilities for p in predictions])), gold
 
 
-def score(model: Method, predictions: list[Prediction]) -> Figures:
+def score(model: Method, predictions: list[Prediction], dataset: str = "") -> Figures:
     """`overall`, and the explanations' figures again for the right and the wrong answers."""
     figures = overall(predictions, model)
+    if dataset == "hatexplain" and "auprc" in figures:
+        figures["hatexplain"] = as_hatexplain_does([p for p in predictions if p.row.gold.any()])
     predicted, gold = labels_of(predictions)
     right = predicted == gold
     wrong = ~right & (gold != NO_LABEL)
@@ -163,6 +167,24 @@ def by_token(rows: list[Row], by_word: list[ndarray], special: float) -> list[nd
         word = row.tokens["word"][: row.widths[0]]  # in multiple choice, of the first sequence
         found.append(np.concat([np.where(word < 0, special, values[read][word]), values[~read]]))
     return found
+
+
+def as_hatexplain_does(predictions: list[Prediction]) -> Figures:
+    """Its authors count the model's tokens, take the top five, and make each a span of its own."""
+    rows = [p.row for p in predictions]
+    scores = [p.row.untruncated(p.ranking.scores, -np.inf) for p in predictions]
+    gold = [np.frombuffer(b"".join(row.example.highlight or ()), bool) for row in rows]
+    scores = by_token(rows, scores, special=-np.inf)
+    gold = by_token(rows, gold, special=False)
+
+    places = [np.argsort(-each, stable=True).argsort() for each in scores]
+    selected = [place < HATEXPLAIN_TOP for place in places]
+    singles = [[range(i, i + 1) for i in np.flatnonzero(mask)] for mask in selected]
+    return {
+        "token_f1": metrics.token_f1(selected, gold),
+        "iou_f1": metrics.iou_f1(singles, list(map(metrics.spans, gold))),
+        "auprc": metrics.auprc(scores, gold),
+    }
 
 
 def score_sentences(predictions: list[Prediction]) -> Figures:

@@ -87,7 +87,7 @@ def finish(model: Method, rows: list[Row], title: str, speed: dict, folder: Path
     """Score the test rows, write the page and metrics.json, and print some of each."""
     settings = model.settings
     predictions = scoring.test(model, rows, scoring.pick_explainers(model))
-    figures = scoring.score(model, predictions)
+    figures = scoring.score(model, predictions, title)
     sizes = scoring.usual_sizes(model)
     if ranks.MAIN:
         heading = f"{settings.method} on {title}"
