@@ -54,7 +54,7 @@ def parse_marks(text: str, copies: Sequence[str], unspaced: bool = False) -> byt
             masks.append(strip_marks(copy, True)[1])
         elif len(versions) == len(words):
             # Word by word, as e-SNLI has them, the text's own stars cannot mislead.
-            mask = bytes([a == f"*{b}*" for a, b in zip(versions, words, strict=True)])
+            mask = bytes([a != b and a == f"*{b}*" for a, b in zip(versions, words, strict=True)])
             if copy.count("*") != text.count("*") + 2 * sum(mask):
                 mask = union([mask, strip_marks(copy)[1]])
             masks.append(mask)

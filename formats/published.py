@@ -104,9 +104,9 @@ def hatexplain(data_dir: Path) -> Dataset:
             [hatexplain_post(name, posts[name]) for name in names[split]]
             for split in ("train", "val", "test")
         ]
-    misfits = 0
-    for post in posts.values():
-        misfits += sum(len(mask) != len(post["post_tokens"]) for mask in post["rationales"])
+        misfits = 0
+        for post in posts.values():
+            misfits += sum(len(mask) != len(post["post_tokens"]) for mask in post["rationales"])
     if misfits:
         notice(f"hatexplain: left out {misfits:,} highlights that are not as long as their post")
     return Dataset("hatexplain", HATEXPLAIN_LABELS, *splits)

@@ -134,7 +134,7 @@ def csv_records(
 
 def is_row(cells: list[str], names: tuple[str, ...]) -> bool:
     """An empty line is not, and nor is the header again, as files that were joined have it."""
-    if sum(map(bool, names)) == 1:  # then "" is a row with no text, and "text" is a text
+    if len(names) - names.count("") == 1:  # then "" is a row with no text, and "text" is a text
         return cells == [""] or any(map(str.strip, cells))
     return any(map(str.strip, cells)) and not all(
         len(cell) < 100 and column(cell) == name for cell, name in zip(cells, names, strict=False)

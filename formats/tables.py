@@ -22,7 +22,7 @@ from formats.columns import (
 from formats.examples import LONGEST_TEXT, Example, split_choices
 from formats.highlights import parse_highlight, parse_marks, strip_marks, unpack
 from formats.sheets import Record, open_text, read_table, suffix
-from formats.words import HAS_UNSPACED, find_words
+from formats.words import find_words, has_unspaced
 
 EMPTY = ("None", "nan", "<NA>", "[]")
 
@@ -59,7 +59,8 @@ def read_lines(path: Path, rules: Rules, labelled: bool) -> Table:
 
 def from_texts(texts: Iterable[str], rules: Rules, **more: Any) -> Example:
     texts = tuple(texts)
-    return Example(texts, unspaced=not rules.old and any(map(HAS_UNSPACED, texts)), **more)
+    unspaced = not rules.old and any(map(has_unspaced, texts))
+    return Example(texts, unspaced=unspaced, **more)
 
 
 def from_records(records: Iterable[tuple[int, Record]], path: Path, rules: Rules) -> Table:
@@ -150,8 +151,12 @@ def clean_label(label: str) -> str:
 
 def by_annotator(record: Record, name: str) -> list[str]:
     """The cells of `name`, `name_1`, `name_2` and `name_3`, as far as there are any."""
-    names = (name, name + "_1", name + "_2", name + "_3")
-    return [text_cell(record, each).strip() for each in names if each in record]
+    return [text_cell(record, each).strip() for each in numbered(name) if each in record]
+
+
+@lru_cache
+def numbered(name: str) -> tuple[str, ...]:
+    return name, f"{name}_1", f"{name}_2", f"{name}_3"
 
 
 def make_example(record: Record, columns: Columns, rules: Rules) -> Example:
@@ -162,12 +167,11 @@ def make_example(record: Record, columns: Columns, rules: Rules) -> Example:
         if len(texts[-1]) > LONGEST_TEXT:
             raise ValueError(f"{name} has over {LONGEST_TEXT:,} characters")
     name = text_cell(record, columns.id) if columns.id else ""
+    choices = cell(record, "choices")
     return from_texts(
         texts,
         rules,
-        choices=split_choices(
-            cell(record, "choices") if rules.old else unpack(cell(record, "choices"))
-        ),
+        choices=split_choices(choices if rules.old else unpack(choices)),
         explanations=tuple(filter(None, by_annotator(record, "explanation"))),
         ids=(name,) if name else (),
         subset=text_cell(record, "heuristic"),

@@ -14,7 +14,11 @@ MARKS += "\ufe00-\ufe0f\uff9e\uff9f\U000e0100-\U000e01ef"
 
 BETWEEN_SPACES = re.compile(r"\S+")  # as str.split()
 OR_A_CHARACTER = re.compile(rf"[{UNSPACED}][{MARKS}]*|[^\s{UNSPACED}]+")
-HAS_UNSPACED = re.compile(f"[{UNSPACED}]").search
+ONE_UNSPACED = re.compile(f"[{UNSPACED}]")
+
+
+def has_unspaced(text: str) -> bool:
+    return not text.isascii() and bool(ONE_UNSPACED.search(text))
 
 
 def find_words(text: str, unspaced: bool) -> list[re.Match[str]]:
