@@ -1,15 +1,13 @@
 """`bench.py commands`, `rows`, `busy` and `flat`: whole commands, start-up included.
 
 commands: each method on one pair, on 1,000 MNLI pairs, and on 20 pairs whose premise is a whole
-    film review.
-    PtE and EtP are measure.py's runs, since what they write sets their speed; the others train for
-    a few steps.
+    film review. PtE and EtP are measure.py's runs, since what they write sets their speed; the
+    others train for a few steps.
 rows: the time and memory to the first step on files of e-SNLI's size and a tenth of it (Linux
     only), and the other two commands on 1,000 rows, with measure.py's esnli-short run.
 busy: a training step beside another busy process.
 flat: whole commands on as many rows as esnli-small, and on ten times that. The encoder is one thin,
-    random layer:
-    its work is the same for every batch, and would hide any growth in the rest.
+    random layer: its work is the same for every batch, and would hide any growth in the rest.
 """
 
 import csv
@@ -37,26 +35,23 @@ from baselines import METHODS
 from bench_step import ESNLI_ROWS
 from explain import Explainer
 from pretrained import hub
+from record import scored
 from settings import Settings
-from timing import seconds
+from timing import matrix_floor, seconds
 from train import Trainer
 
-ROOT, PAIR = (
-    Path(__file__).parent.parent,
-    ("A dog runs along the beach with a stick.", "An animal is outside."),
-)
+ROOT = Path(__file__).parent.parent
+PAIR = "A dog runs along the beach with a stick.", "An animal is outside."
+ESNLI_COLUMNS = "gold_label Sentence1 Sentence2 Explanation_1 Sentence1_marked_1 Sentence2_marked_1"
 
 
 def timed(script: str, *argv: object) -> tuple[float, float]:
     """A command's seconds, and its peak memory in MiB."""
-    start, command = (
-        time.perf_counter(),
-        [sys.executable, script if script == "-c" else ROOT / script, *map(str, argv)],
-    )
+    start = time.perf_counter()
+    command = [sys.executable, script if script == "-c" else ROOT / script, *map(str, argv)]
     with tempfile.TemporaryFile() as errors:
-        _, status, usage = os.wait4(
-            subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=errors).pid, 0
-        )
+        process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=errors)
+        _, status, usage = os.wait4(process.pid, 0)
         if status:
             errors.seek(0)
             sys.exit(errors.read().decode()[-2000:])
@@ -70,16 +65,7 @@ def write(path: Path, examples: Sequence[data.Example], rows: int) -> Path:
     """
     with path.open("w", newline="", encoding="utf-8") as file:
         out = csv.writer(file)
-        out.writerow(
-            [
-                "gold_label",
-                "Sentence1",
-                "Sentence2",
-                "Explanation_1",
-                "Sentence1_marked_1",
-                "Sentence2_marked_1",
-            ]
-        )
+        out.writerow(ESNLI_COLUMNS.split())
         for i, e in enumerate(islice(cycle(examples), rows)):
             marks = e.highlight or [bytes(len(text.split())) for text in e.texts]
             marked = [
@@ -130,9 +116,8 @@ def commands(settings: Settings) -> dict[str, Any]:
             row["explain.py, one"] = min(timed("explain.py", run, *PAIR)[0] for _ in range(2))
             one = partial(Explainer(run), *PAIR)
             row["Python, one"] = round(min(seconds(one, settings) for _ in range(5)), 3)
-            if not method.startswith(
-                ("refer-", "unirex-", "sgt")
-            ):  # once trained, these run as refer or plain does
+            # Once trained, these run as refer or plain does.
+            if not method.startswith(("refer-", "unirex-", "sgt")):
                 row["explain.py, 1,000 short"] = timed("explain.py", run, "--file", short)[0]
                 many = partial(Explainer(run, dtype="auto").many, [e.texts for e in pairs])
                 row["Python, 1,000 short, dtype auto"] = round(seconds(many, settings), 2)
@@ -165,7 +150,9 @@ def rows(settings: Settings) -> dict[str, Any]:
             file = write(folder / "a.csv", data.sample(examples, 1000, 0), 1000)
             figures[f"explain 1,000 {rows}"] = timed("explain.py", run, "--file", file, "--json")
             figures[f"score 1,000 {rows}"] = timed("score.py", run, "--dataset", file)
-    return show(figures)
+        floor = matrix_floor(partial(scored, [str(run), "--dataset", str(file)]), settings)
+    print(f"  the matrix products of that last command, at the peak: {floor:.1f} s")
+    return show(figures) | {"score_floor_seconds": floor}
 
 
 def until_first_step(*argv: object) -> tuple[float, float]:
@@ -206,7 +193,8 @@ def busy(settings: Settings) -> dict[str, Any]:
 
 
 def flat(settings: Settings) -> dict[str, Any]:
-    examples, figures = data.load_dataset("esnli-small").train, {}
+    examples = data.load_dataset("esnli-small").train
+    figures = {}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         sizes = {
@@ -222,7 +210,8 @@ def flat(settings: Settings) -> dict[str, Any]:
             "--eval-size 8 --epochs 1 --dtype float32"
         )
         for n in (100, 8940, 89_400):
-            file, run = write(folder / f"{n}.csv", examples, n), folder / str(n)
+            file = write(folder / f"{n}.csv", examples, n)
+            run = folder / str(n)
             figures[f"train {n}"] = timed(
                 "train.py", "--dataset", file, "--out", run, *flags.split()
             )

@@ -1,12 +1,11 @@
 """`bench.py explain`: faithfulness against time, for our explainers, shap, lime and captum.
 
 All explain one public classifier, in one dtype, on the same rows, and one function scores their
-rankings. The run is `measure.py sst2-fitted`. The libraries take seconds a text, so they get a
-sample; beside it, the explainers that are fast enough are scored on more rows.
+rankings. The run is `measure.py sst2-fitted`. The slowest take up to a minute a text, so they get a
+few rows; beside those, the others are scored on more.
 """
 
 import json
-import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -19,10 +18,11 @@ from numpy import ndarray
 from torch.nn.utils.rnn import pad_sequence
 
 import data
+import extra_data  # noqa: F401
 import runs
 import scoring
 from baselines import Explainer
-from formats import Example, Row
+from formats import Row
 from libraries import Libraries
 from metrics import AOPC_KS
 from record import RESULTS
@@ -30,21 +30,15 @@ from settings import Settings
 from timing import seconds
 
 RUN = Path("runs/measure/sst2-fitted")
-SAMPLE = {"sst": 6, "movies": 3}
-MANY = {"sst": 50, "movies": 20}
+ROWS = {"sst-texts": (60, 12), "movie-sentences": (30, 4)}  # for all but the slowest, and for all
 ONE_PASS = ("extractor", "gate", "gxi")
-FAST = ("extractor", "gate", "loo", "lime")
 OURS = ("extractor", "gate", "gxi", "loo", "ig", "lime", "shap")
+SLOWEST = ("lime library", "shap")
+FEWER_CUTS = 150  # than our shap's default, to time it at about the library's faithfulness
 # In points above the dot, where labels would collide.
 LABEL_HEIGHTS = {"extractor": -14, "captum ig": -14, "lime": -14, "shap library": 24}
 
 type Rankings = dict[str, ndarray]  # by text
-
-
-def sentences_of_movies() -> list[Example]:
-    """The test reviews have a sentence on each line."""
-    lines = [*review.texts[0].splitlines() for review in data.load_dataset("movies").test]
-    return [Example((line.strip(),)) for line in lines if len(re.findall(r"\w\w+", line)) > 2]
 
 
 def faithfulness(run: runs.Run, rows: list[Row], rankings: Rankings) -> ndarray:
@@ -61,9 +55,11 @@ def faithfulness(run: runs.Run, rows: list[Row], rankings: Rankings) -> ndarray:
     return np.array(found)
 
 
-def by_us(run: runs.Run, name: str, rows: list[Row], rankings: Rankings) -> None:
+def by_us(
+    run: runs.Run, name: str, rows: list[Row], rankings: Rankings, steps: int | None = None
+) -> None:
     """From the texts, as the libraries start, and with the prediction."""
-    explainers = scoring.pick_explainers(run.model, None if name == "extractor" else name)
+    explainers = scoring.pick_explainers(run.model, None if name == "extractor" else name, steps)
     rows = run.encode([row.example for row in rows], "the sample")
     for p in scoring.predict(run.model, rows, explainers):
         rankings[p.row.example.texts[0]] = p.ranking.scores
@@ -99,19 +95,21 @@ def bench(settings: Settings) -> dict[str, Any]:
     classifier = run.model.settings.classifier
     libraries = Libraries(classifier, settings.device, settings.dtype)
     contenders: dict[str, Callable] = {name: partial(by_us, run, name) for name in OURS}
+    contenders[f"shap, {FEWER_CUTS} cuts"] = partial(by_us, run, "shap", steps=FEWER_CUTS)
     contenders["captum ig"] = partial(by_library, libraries, "integrated_gradients")
     contenders["shap library"] = partial(by_library, libraries, "shap")
     contenders["lime library"] = partial(by_library, libraries, "lime")
 
-    sst = data.load_dataset(run.model.settings.dataset, rules=run.rules()).test
+    faster = {name: contenders[name] for name in contenders if name not in SLOWEST}
+
     figures = {"classifier": classifier} | json.loads((RUN / runs.METRICS).read_text())["train"]
-    for name, examples in (("sst", sst), ("movies", sentences_of_movies())):
-        sizes = MANY[name], SAMPLE[name]
+    for name, sizes in ROWS.items():
         print(f"{name}, on {sizes[0]} rows and then {sizes[1]}")
+        examples = data.load_dataset(name).test
         many, few = (run.encode(data.sample(examples, n, 0), name) for n in sizes)
-        figures[f"{name}, many"] = compare(run, many, {each: contenders[each] for each in FAST})
+        figures[f"{name}, many"] = compare(run, many, faster)
         figures[name] = compare(run, few, contenders)
-    plot(figures["sst"], RESULTS / "bench/explain.png")
+    plot(figures["sst-texts"], RESULTS / "bench/explain.png")
     return figures
 
 

@@ -22,7 +22,8 @@ from pte import LONGEST, EtP
 from settings import Settings
 from timing import seconds
 
-RUN, BATCH = "runs/measure/esnli-small-etp", 64
+RUN = "runs/measure/esnli-small-etp"
+BATCH = 64
 
 
 def as_transformers(network: t5.T5, name: str) -> Any:
@@ -47,16 +48,15 @@ def as_transformers(network: t5.T5, name: str) -> Any:
 def bench(settings: Settings) -> dict[str, Any]:
     run = runs.load(RUN, settings.device, settings.dtype)
     assert isinstance(run.model, EtP)
-    network, rows = run.model.writer.t5, run.encode(data.load_dataset("esnli-small").test, "test")
+    network = run.model.writer.t5
+    rows = run.encode(data.load_dataset("esnli-small").test, "test")
     theirs = as_transformers(network, run.model.settings.encoder).to(
         settings.device, getattr(torch, settings.dtype)
     )
     rows.sort(key=lambda row: row.size)
     batches = [collate(rows[i : i + BATCH], settings.device) for i in range(0, len(rows), BATCH)]
-    prefix, outputs = (
-        run.model.prefix(rows[0].example, 0),
-        dict[str, list[list[int]]](transformers=[], ours=[]),
-    )
+    prefix = run.model.prefix(rows[0].example, 0)
+    outputs: dict[str, list[list[int]]] = {"transformers": [], "ours": []}
 
     def transformers(batch: Batch) -> None:
         start = torch.tensor([[t5.START, *prefix]] * len(batch.rows), device=settings.device)

@@ -49,7 +49,8 @@ def forwards(
 
     # Their attention takes several masks, which the model around it builds: watch one call to get
     # them.
-    their_attention, calls = theirs.get_submodule("encoder.layer.0.attention.self"), []
+    their_attention = theirs.get_submodule("encoder.layer.0.attention.self")
+    calls = []
     with (
         their_attention.register_forward_pre_hook(
             lambda _, *call: calls.append(call), with_kwargs=True
@@ -103,7 +104,8 @@ def bench(settings: Settings) -> dict[str, Any]:
         ours = load_encoder(folder)
     ours.to(settings.device, getattr(torch, settings.dtype)).train()
     if settings.device == "cpu":  # as train.Trainer has it
-        ours.tokens.sparse, ours.tokens.weight.grad = True, torch.zeros_like(ours.tokens.weight)
+        ours.tokens.sparse = True
+        ours.tokens.weight.grad = torch.zeros_like(ours.tokens.weight)
     theirs.to(settings.device, getattr(torch, settings.dtype)).train()
 
     print("forward and backward, BigBird-base: transformers against ours")
@@ -111,9 +113,8 @@ def bench(settings: Settings) -> dict[str, Any]:
     for length in LENGTHS:
         for part, pair in forwards(ours, theirs, length, settings.device).items():
             jobs = {name: partial(forward_backward, forward) for name, forward in pair.items()}
-            time = race(
-                jobs, settings
-            )  # this also leaves the weights' gradients in place, so they are not counted
+            # This also leaves the weights' gradients in place, so they are not counted.
+            time = race(jobs, settings)
             memory = {name: peak_bytes(job) / 2**20 for name, job in jobs.items()}
             floor = matrix_floor(jobs["ours"], settings)
             figures[f"{part}, {length}"] = {

@@ -44,10 +44,8 @@ class Masked(nn.Module):
 
     def __init__(self, settings: Settings, authors: bool) -> None:
         super().__init__()
-        self.settings, self.authors = (
-            replace(settings, dtype=FP32, dropout=0.0) if authors else settings,
-            authors,
-        )
+        self.settings = replace(settings, dtype=FP32, dropout=0.0) if authors else settings
+        self.authors = authors
         p = self.settings.dropout
         self.task, self.extractor = (
             AutoModel.from_pretrained(
@@ -119,19 +117,16 @@ def bench(settings: Settings) -> dict[str, Any]:
 
     ours = partial(Trainer(run.model.train()).step, lr=2e-5)
     contenders: dict[str, tuple[Callable[[list[Row]], object], list[list[Row]]]] = {
-        "authors": (
-            Masked(settings, authors=True).step,
-            batches[9:11],
-        ),  # padded, every batch costs the same
+        # Padded, every batch costs the same.
+        "authors": (Masked(settings, authors=True).step, batches[9:11]),
         "tuned": (Masked(settings, authors=False).step, batches),
         "ours": (ours, batches),
         "default": (partial(Trainer(default.train()).step, lr=2e-5), batches),
     }
     seconds = race({name: partial(run_through, *job) for name, job in contenders.items()}, settings)
     speed = {name: sum(map(len, job[1])) / seconds[name] for name, job in contenders.items()}
-    with torch.compiler.set_stance(
-        "force_eager"
-    ):  # a compiled graph hides its operations from both counters
+    # A compiled graph hides its operations from both counters.
+    with torch.compiler.set_stance("force_eager"):
         limit = sum(map(len, batches)) / matrix_floor(partial(run_through, ours, batches), settings)
         counts = {
             name: operations(partial(step, batches[10])) for name, (step, _) in contenders.items()

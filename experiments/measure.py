@@ -10,13 +10,12 @@ Finished runs are kept under runs/measure/ and not trained again.
 import argparse
 import fnmatch
 import json
-import os
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
 import clone  # noqa: F401
 
-import data
+import extra_data  # noqa: F401
 import runs
 import train
 from record import record, scored
@@ -32,7 +31,7 @@ COMMANDS = {
     "esnli-short": "--dataset esnli-small --epochs 1 --eval-size 1000",  # for the docs' examples
     "esnli-small-pte": "--dataset esnli-small --method pte",
     "esnli-small-etp": "--dataset esnli-small --method etp",
-    "sst2-fitted": f"--dataset runs/measure/sst-texts --classifier {SST2}",
+    "sst2-fitted": f"--dataset sst-texts --classifier {SST2}",
     "cose": "--dataset cose --effect 0",
     "movies": "--dataset movies --effect 0",
     "movies-512": "--dataset movies --max-length 512 --effect 0",
@@ -61,14 +60,6 @@ for explainer in ("own", "loo", "gate"):
     SCORES[f"scores/explainer-{explainer}"] = f"esnli-small --eval-size 1000{flag}"
 
 
-def write_sst_without_labels(folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    sst = data.load_dataset(os.path.expandvars("$REFER_DATA/sst"))
-    for split in ("train", "val", "test"):
-        lines = [json.dumps({"text": example.texts[0]}) for example in getattr(sst, split)]
-        (folder / f"{split}.jsonl").write_text("\n".join(lines))
-
-
 def measure(name: str) -> None:
     if name in SCORES:
         run, *flags = SCORES[name].split()
@@ -79,14 +70,13 @@ def measure(name: str) -> None:
             {"command": f"score.py runs/measure/{SCORES[name]}", "test": figures},
         )
     else:
-        out, command = Path("runs/measure", name), f"{COMMANDS[name]} --preset laptop"
+        out = Path("runs/measure", name)
+        command = f"{COMMANDS[name]} --preset laptop"
         out.mkdir(parents=True, exist_ok=True)
-        if "sst-texts" in command:
-            write_sst_without_labels(Path("runs/measure/sst-texts"))
-        train.main([*os.path.expandvars(command).split(), "--out", str(out), "--resume"])
-        settings, results = runs.describe(out)[0], json.loads((out / runs.METRICS).read_text())
-        named = replace(settings, dataset=results["dataset"].split()[0])  # not this machine's path
-        described = {"command": f"train.py {command}", "settings": asdict(named)}
+        train.main([*command.split(), "--out", str(out), "--resume"])
+        settings = runs.describe(out)[0]
+        results = json.loads((out / runs.METRICS).read_text())
+        described = {"command": f"train.py {command}", "settings": asdict(settings)}
         record(name, settings.device, described | results)
 
 
@@ -98,9 +88,9 @@ def main() -> None:
         "patterns", nargs="+", help="of these names: " + ", ".join(COMMANDS | SCORES)
     )
     for pattern in parser.parse_args().patterns:
-        for name in fnmatch.filter(COMMANDS | SCORES, pattern) or parser.error(
-            f"nothing is called {pattern}"
-        ):
+        if not (names := fnmatch.filter(COMMANDS | SCORES, pattern)):
+            parser.error(f"nothing is called {pattern}")
+        for name in names:
             measure(name)
 
 

@@ -20,9 +20,8 @@ def git(*arguments: str) -> str:
     ).stdout.strip()
 
 
-COMMIT = git(
-    "describe", "--always", "--dirty"
-)  # read at the start, while the files are those that were imported
+# Read at the start, while the files are those that were imported.
+COMMIT = git("describe", "--always", "--dirty")
 
 
 def scored(argv: list[str]) -> dict[str, Any]:
@@ -39,9 +38,8 @@ def brief(figures: dict[str, Any]) -> dict[str, Any]:
 
 
 def record(name: str, device: str, figures: dict[str, Any]) -> None:
-    vectors = (
-        torch.backends.cpu.get_cpu_capability()
-    )  # CPUs that go by one name can differ several times in speed
+    # CPUs that go by one name can differ several times in speed.
+    vectors = torch.backends.cpu.get_cpu_capability()
     cpu = (
         f"{torch.cpu.get_capabilities()['cpu_name']} with {vectors}, "
         f"{torch.get_num_threads()} threads"

@@ -6,8 +6,8 @@ python experiments/reproduce.py esnli ood --workers 2
 python experiments/reproduce.py --preset paper     # at the paper's size, for a GPU
 
 A run is done if its file is in experiments/results/PRESET/runs/; delete that and runs/PRESET/NAME
-to train it again. One that was interrupted goes on from its checkpoint. studies.py says what each
-study needs and shows.
+to train it again. One that was interrupted goes on from its checkpoint. studies.py and
+studies_ours.py say what each study needs and shows.
 """
 
 import argparse
@@ -30,36 +30,48 @@ import data
 import record
 import runs
 import score
+import studies
+import studies_ours
 import train
 import tune
 from baselines import PaperREFER
 from explain import Explainer
 from files import UserError, command, existing, notice, write_text
-from studies import EXAMPLE_KS, EXAMPLES, SCORES, STUDIES, Run
+from plan import EXAMPLE_KS, EXAMPLES, SCORES, Run
 
-SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-ROBERTA = {"encoder": "FacebookAI/roberta-base", "train_size": None, "batch_tokens": 16_384}
-LAPTOP: dict[str, dict[str, Any]] = {  # docs/studies.md says how long these take
-    "esnli": {"dataset": "esnli-small", "max_steps": 560, "eval_size": 1000},
-    "cose": {"dataset": "cose", "max_steps": 160, "eval_size": 1000},
-    "grid": {"dataset": "cose", "max_steps": 100, "eval_size": 1000},
-    "whole-esnli": {"dataset": "esnli-small", "eval_size": 2000},
-    "whole-sst": {"dataset": "$REFER_DATA/sst"},
-    "whole-cose": {"dataset": "cose"},
-    "whole-movies": {"dataset": "movies"},
-    "whole-hatexplain": {"dataset": "hatexplain"},
-    "fitted": {"dataset": "sst-texts", "classifier": SST2},
-    # The recipes, each chosen on validation rows by tune.py.
-    "plausible": ROBERTA | {"dataset": "esnli-small"},
-    "accurate": ROBERTA | {"dataset": "esnli-more"},
-    "hatexplain": ROBERTA | {"dataset": "hatexplain"},
+STUDIES = studies.STUDIES | studies_ours.STUDIES
+SIZES: dict[str, dict[str, dict[str, Any]]] = {
+    "laptop": {  # docs/studies.md says how long these take
+        "esnli": {"dataset": "esnli-small", "max_steps": 560, "eval_size": 1000},
+        "cose": {"dataset": "cose", "max_steps": 160, "eval_size": 1000},
+        "grid": {"dataset": "cose", "max_steps": 100, "eval_size": 1000},
+        "best": {
+            "dataset": "esnli-small",
+            "encoder": "FacebookAI/roberta-base",
+            "lr": 1e-4,
+            "epochs": 3,
+            # These raise plausibility on validation rows.
+            "layer_decay": 0.9,
+            "faithfulness": 0.3,
+            "balance": 0.4,
+            "effect": 0,
+        },
+        "whole-esnli": {"dataset": "esnli-small", "eval_size": 2000},
+        "whole-sst": {"dataset": "$REFER_DATA/sst"},
+        "whole-cose": {"dataset": "cose"},
+        "whole-movies": {"dataset": "movies"},
+    },
+    "paper": {
+        "esnli": {"dataset": "esnli"},
+        "cose": {"dataset": "cose"},
+        "grid": {"dataset": "cose"},
+        "best": {"dataset": "esnli"},
+        "whole-esnli": {"dataset": "esnli"},
+        "whole-sst": {"dataset": "$REFER_DATA/sst"},
+        "whole-cose": {"dataset": "cose"},
+        "whole-movies": {"dataset": "movies"},
+    },
 }
-# At the paper's size, only the data is named: all of it.
-PAPER = {
-    name: {"dataset": "esnli" if "esnli" in size["dataset"] else size["dataset"]}
-    for name, size in LAPTOP.items()
-}
-SIZES = {"laptop": LAPTOP, "paper": PAPER | {"fitted": LAPTOP["fitted"]}}
 
 # The paper's methods differ in nothing but the method: all have `refer-paper`'s values for these.
 AS_PRINTED = {name: PaperREFER.defaults[name] for name in ("smoothing", "balance", "unguided_lr")}
@@ -126,7 +138,7 @@ def take_score(name: str, folder: Path) -> dict[str, Any]:
     if name in EXAMPLES:
         return Explainer(folder, k=EXAMPLE_KS)(*EXAMPLES[name]).as_dict()
     if name in ("val", "val loo"):
-        run = runs.load(folder, dtype="auto")
+        run = runs.load(folder)
         dataset = data.load_dataset(run.model.settings.dataset, rules=run.rules())
         return tune.on_validation_rows(run, dataset, "loo" if name == "val loo" else None)
     flags = [
@@ -143,7 +155,8 @@ def take_score(name: str, folder: Path) -> dict[str, Any]:
 
 def complete(run: Run, preset: str) -> None:
     """Train a run, unless its folder holds it, and record its scores."""
-    name, found = result_name(run, preset), saved(run, preset)
+    name = result_name(run, preset)
+    found = saved(run, preset)
     folder = Path("runs", preset, Path(name).name)
     asked = given(run, preset)
     dataset = asked.get("dataset", "toy")  # the record names it so, and not by this machine's path
@@ -155,9 +168,7 @@ def complete(run: Run, preset: str) -> None:
     else:
         train.train(settings, folder, resume=True)
         training = json.loads((folder / runs.METRICS).read_text())["train"]
-    if (
-        found.get("train") != training
-    ):  # the figures of one file must all come from the same weights
+    if found.get("train") != training:  # one file's figures must all be of the same weights
         last_step = json.loads((folder / runs.LOG).read_text().splitlines()[-1])
         named = asdict(settings) | {"dataset": dataset}
         found = {"settings": named, "train": training, "beta": last_step.get("beta")}
@@ -192,11 +203,8 @@ def side_by_side(todo: list[Run], preset: str, workers: int) -> None:
     started: list[SpawnProcess] = []
     try:
         for run in todo:
-            while (
-                len(busy := [process.sentinel for process in started if process.is_alive()])
-                >= workers
-            ):
-                connection.wait(busy)
+            while len(busy := [each for each in started if each.is_alive()]) >= workers:
+                connection.wait([process.sentinel for process in busy])
             process = SpawnProcess(target=work, name=run.name, args=(run, preset, threads))
             process.start()
             started.append(process)
@@ -208,7 +216,8 @@ def side_by_side(todo: list[Run], preset: str, workers: int) -> None:
 
 
 def write_page(name: str, preset: str) -> None:
-    study, page = STUDIES[name], record.RESULTS / preset / f"{name}.md"
+    study = STUDIES[name]
+    page = record.RESULTS / preset / f"{name}.md"
     for absent in sorted({needed for _, needed in study.needs if not has_data(needed)}):
         notice(f"{name}: there is no {SCORES[absent].split()[-1]}, so {absent} is not scored")
     write_text(page, study.page(partial(saved, preset=preset), page.with_suffix(".png")))
@@ -228,15 +237,15 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if unknown := [name for name in args.studies if name not in STUDIES]:
         parser.error(f"no study is called {unknown[0]}; choose from {', '.join(STUDIES)}")
-    chosen, preset = args.studies or list(STUDIES), args.preset
+    chosen = args.studies or list(STUDIES)
+    preset = args.preset
     needed = {result_name(run, preset): run for name in chosen for run, _ in STUDIES[name].needs}
 
     with command("interrupted; the same command goes on from here"):
         left = [run for run in needed.values() if not done(run, preset)]
         print(f"{len(needed) - len(left)} of {len(needed)} runs are done", flush=True)
-        shared = [
-            run for run in left if args.workers > 1 and run.size != "best"
-        ]  # that one is timed on every core
+        # The best run is timed on every core.
+        shared = [run for run in left if args.workers > 1 and run.size != "best"]
         if shared:
             side_by_side(shared, preset, args.workers)
         for run in left:

@@ -1,5 +1,6 @@
 """How the benchmarks measure time and memory."""
 
+import math
 import statistics
 import time
 import weakref
@@ -48,7 +49,12 @@ def matrix_floor(job: Job, settings: Settings) -> float:
     """The seconds that a job would take if its matrix products ran at the peak and all else were
     free.
     """
-    with FlopCounterMode(display=False) as counter:
+
+    def of_linear(x_shape: Any, *_: Any, out_shape: Any) -> int:
+        return 2 * math.prod(out_shape) * x_shape[-1]
+
+    detours = {torch.ops.mkldnn._linear_pointwise: of_linear}  # see hardware.kernels.linear
+    with FlopCounterMode(display=False, custom_mapping=detours) as counter:
         job()
     return counter.get_total_flops() / matrix_peak(settings)
 
@@ -90,7 +96,8 @@ def peak_bytes(job: Job) -> int:
             self, function: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
             nonlocal peak
-            out, given = function(*args, **kwargs or {}), storages((args, kwargs))
+            out = function(*args, **kwargs or {})
+            given = storages((args, kwargs))
             for address, storage in storages(out).items():
                 if address not in given:  # neither a view nor written in place
                     live[address] = storage.nbytes()

@@ -40,9 +40,8 @@ def reading(path: Path | str, remedy: str) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except (
-        Exception
-    ) as error:  # tokenizers raises bare Exception, and torch.load half a dozen types
+    # tokenizers raises bare Exception, and torch.load half a dozen types.
+    except Exception as error:
         raise UserError(f"{path}: cannot be read ({cause(error)}); {remedy}") from error
 
 

@@ -23,6 +23,8 @@ import tune
 from conftest import QUESTIONS, ROOT, refusal
 from files import UserError
 
+UNREADABLE = QUESTIONS  # as the test rows of a run on pairs, which would refuse to encode them
+
 
 @pytest.fixture
 def small(tiny, toy, keyword_folder, tmp_path, monkeypatch):
@@ -74,13 +76,16 @@ def test_each_run_is_trained_once_and_each_study_written(small, monkeypatch, cap
     assert {(s["smoothing"], s["balance"], s["unguided_lr"], s["max_steps"]) for s in papers} == {
         (0, 1, 1, 1)
     }
-    pages = {name: (small / f"{name}.md").read_text() for name in studies.STUDIES}
+    pages = {name: (small / f"{name}.md").read_text() for name in reproduce.STUDIES}
     assert pages["esnli"].count("\n| ") == 2 + 14 and pages["gradient"].count("±") == 8 * 8
     assert (
         "1 steps in float32, scored on 3 rows" in pages["esnli"]
         and (small / "esnli.png").stat().st_size
     )
     assert pages["faithful"].count("±") == 2 * 6 + 1  # two rows of three seeds, and the note
+    whole = reproduce.saved(studies.Run("whole-esnli"), "laptop")
+    assert whole["val"]["accuracy"] == whole["val loo"]["accuracy"]
+    assert len({whole[name]["comp"] for name in ("val", "val loo", "test")}) > 1
     sst = reproduce.saved(studies.Run("whole-sst"), "laptop")
     assert sst["settings"]["dataset"] == "$REFER_DATA/sst"  # and not this machine's path
     own, loo = (sst[name]["comp"] - sst[name]["suff"] for name in ("test", "loo"))
@@ -89,7 +94,7 @@ def test_each_run_is_trained_once_and_each_study_written(small, monkeypatch, cap
 
     monkeypatch.setattr(train, "train", None)
     reproduce.main([])
-    assert pages == {name: (small / f"{name}.md").read_text() for name in studies.STUDIES}
+    assert pages == {name: (small / f"{name}.md").read_text() for name in reproduce.STUDIES}
 
 
 def test_a_file_that_arrives_later_is_scored_on_the_same_weights(small, tmp_path):
@@ -105,7 +110,7 @@ def test_a_file_that_arrives_later_is_scored_on_the_same_weights(small, tmp_path
 
 
 def test_the_grid_is_scored_at_half_on_validation_rows_alone(small, toy, monkeypatch):
-    no_test = replace(toy, test=None)
+    no_test = replace(toy, test=UNREADABLE)
     monkeypatch.setitem(data.DATASETS, "cose", lambda _: no_test)
     reproduce.main(["weights"])
     page = (small / "weights.md").read_text()
@@ -125,15 +130,15 @@ def test_the_grid_is_scored_at_half_on_validation_rows_alone(small, toy, monkeyp
 
 def test_tuning_scores_validation_rows_alone(tiny, toy, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(record, "RESULTS", tmp_path)
-    monkeypatch.setitem(data.DATASETS, "toy", lambda _: replace(toy, val=toy.val[:5], test=None))
+    monkeypatch.setitem(
+        data.DATASETS, "toy", lambda _: replace(toy, val=toy.val[:5], test=UNREADABLE)
+    )
     changes = json.dumps(
         {"dataset": "toy", "encoder": tiny, "max_steps": 1, "train_size": 4, "k": [20]}
     )
     tune.main([changes])
     figures = json.loads(capsys.readouterr().out.partition(changes)[2])
-    assert figures["rows"] == 5 and figures["by_k"].keys() == figures["random"]["by_k"].keys() == {
-        "20"
-    }
+    assert figures["rows"] == 5 and {"comp", "suff"} <= figures.keys() & figures["random"].keys()
     (kept,) = (json.loads(path.read_text()) for path in tmp_path.glob("tune/*.json"))
     assert kept["validation"] == figures and kept["settings"]["k"] == [20]
 
