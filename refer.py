@@ -109,7 +109,7 @@ class REFER(Method):
         errors = []
         self.task.eval()  # dropout would only blur what there is to learn
         for k in EFFECT_KS:
-            r = self.select(torch.rand_like(effects[:, 0]), batch.words, k)  # (B, W)
+            r = self.select(self.draw_ranking(effects, batch), batch.words, k)  # (B, W)
             with torch.no_grad():
                 actual = self.task(batch, r).softmax(1) - self.task(batch, 1 - r).softmax(1)
             signs = 2 * r[:, None] - 1  # (B, 1, W): +1 on r, and -1 on the rest
@@ -117,6 +117,10 @@ class REFER(Method):
             errors.append((predicted - actual).square().sum(1))
         self.task.train(self.training)
         return mean(torch.stack(errors).mean(0), batch)
+
+    def draw_ranking(self, effects: Tensor, batch: Batch) -> Tensor:
+        """(B, W), whose top k% is a cut to learn from. Here any cut is as likely as any other."""
+        return torch.rand_like(effects[:, 0])
 
     def task_on_rest(self, batch: Batch, keep: Tensor) -> Tensor:
         """The task model's logits, with a gradient for `keep` but none for its weights.

@@ -94,6 +94,7 @@ class Settings:
     # These have no flag: edit them here, or pass them to `resolve`. A new one needs `setting` too.
     patience: int = setting(2, paper=5)  # stop after so many validations in a row with no new best
     layer_decay: float = setting(0.75, paper=1.0)  # a layer's share of the lr of the one above it
+    head_lr: float = setting(1.0)  # a head's multiple of lr
     unguided_lr: float = setting(0.25, paper=1.0)  # the extractor's share of lr with AIMLE alone
     smoothing: float = setting(0.1, paper=0.0)  # of the labels: few rows breed overconfidence
     dropout: float = setting(0.1)
@@ -143,7 +144,9 @@ FOR_DATASET: dict[tuple[str, str], Any] = {  # what a data set changes in a pres
     ("movies", "paper"): {"max_length": 4096},
 }
 # What --classifier changes in any preset. Its encoder is mostly larger than MiniLM.
-FOR_CLASSIFIER = frozendict(lr=2e-4, epochs=3, max_length=None)
+FOR_CLASSIFIER = frozendict(
+    lr=2e-4, head_lr=8.0, epochs=2, batch_size=16, dropout=0.0, max_length=None
+)
 
 
 def resolve(**given: Any) -> Settings:
@@ -157,12 +160,12 @@ def resolve(**given: Any) -> Settings:
     preset = given.setdefault("preset", usual)
 
     defaults = {**PRESETS[preset], **FOR_DATASET.get((dataset, preset), {})}
+    if given.get("classifier"):
+        defaults |= dict(FOR_CLASSIFIER, encoder=given["classifier"])
     if preset == "gpu":  # each card gets a whole batch, in as few parts as it can hold
         defaults["batch_size"] = defaults.get("batch_size", Settings.batch_size) * ranks.WORLD
         if device.type == "cuda":
             defaults["batch_tokens"] = hardware.tokens_that_fit(device)
-    if given.get("classifier"):
-        defaults |= dict(FOR_CLASSIFIER, encoder=given["classifier"])
     return Settings(**defaults | given)
 
 

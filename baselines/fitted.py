@@ -38,6 +38,13 @@ class Fitted(REFER):
         plaus = plausibility_loss(marks, batch, self.settings.balance)
         return dict(loss=effect + self.settings.plausibility * plaus, effect=effect, plaus=plaus)
 
+    def draw_ranking(self, effects: Tensor, batch: Batch) -> Tensor:
+        """Half noise, and half its own for any one class: such cuts are those it is judged on."""
+        any_class = torch.randint_like(batch.labels, effects.shape[1])
+        own = effects.detach().take_along_dim(any_class[:, None, None], dim=1).squeeze(1)  # (B, W)
+        size = (own.square().sum(1) / batch.words.sum(1)).sqrt()  # (B,); padding has no effect
+        return own / size[:, None].clamp(min=1e-6) + torch.randn_like(own)
+
 
 class L2E(Fitted):
     """Learning to explain (Situ et al. 2021): copy a slow explainer's scores."""

@@ -31,7 +31,7 @@ COMMANDS = {
     "esnli-short": "--dataset esnli-small --epochs 1 --eval-size 1000",  # for the docs' examples
     "esnli-small-pte": "--dataset esnli-small --method pte",
     "esnli-small-etp": "--dataset esnli-small --method etp",
-    "sst2-fitted": f"--dataset sst-texts --classifier {SST2}",
+    "sst2-fitted": f"--dataset sst-texts --classifier {SST2} --eval-size 500",
     "cose": "--dataset cose --effect 0",
     "movies": "--dataset movies --effect 0",
     "movies-512": "--dataset movies --max-length 512 --effect 0",

@@ -5,6 +5,7 @@ import torch
 from hardware import ranks
 from method import Method
 from model import Encoder
+from refer import Head
 from settings import FP16, Settings
 from t5 import T5
 
@@ -14,10 +15,12 @@ def make_optimizer(model: Method) -> torch.optim.AdamW:
     model.requires_grad_(False).zero_grad()
     part = model.get_submodule(model.stage).requires_grad_()
 
-    # A head has the full rate. Below it, each layer has `layer_decay` of the one above.
+    # The top layer has the full rate. Below it, each has `layer_decay` of the one above.
     decay = model.settings.layer_decay
     shares = dict.fromkeys(part.parameters(), 1.0)
     for module in part.modules():
+        if isinstance(module, Head):
+            shares |= dict.fromkeys(module.parameters(), model.settings.head_lr)
         if isinstance(module, Encoder):
             shares |= dict.fromkeys(module.parameters(), decay ** len(module.layers))  # embeddings
             for layers_above, layer in enumerate(reversed(module.layers)):
