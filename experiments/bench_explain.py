@@ -1,8 +1,8 @@
 """`bench.py explain`: faithfulness against time, for our explainers, shap, lime and captum.
 
 All explain one public classifier, in one dtype, on the same rows, and one function scores their
-rankings. The run is `measure.py sst2-fitted`. The slowest take up to a minute a text, so they get a
-few rows; beside those, the others are scored on more.
+rankings. The run is `measure.py sst2-fitted`. The lime library takes up to a minute a text, so it
+gets only some of the rows, and so does our shap, which is also timed at fewer cuts on all of them.
 """
 
 import json
@@ -30,13 +30,13 @@ from settings import Settings
 from timing import seconds
 
 RUN = Path("runs/measure/sst2-fitted")
-ROWS = {"sst-texts": (60, 12), "movie-sentences": (30, 4)}  # for all but the slowest, and for all
+ROWS = {"sst-texts": 60, "movie-sentences": 24}
 ONE_PASS = ("extractor", "gate", "gxi")
 OURS = ("extractor", "gate", "gxi", "loo", "ig", "lime", "shap")
-SLOWEST = ("lime library", "shap")
-FEWER_CUTS = 150  # than our shap's default, to time it at about the library's faithfulness
-# In points above the dot, where labels would collide.
-LABEL_HEIGHTS = {"extractor": -14, "captum ig": -14, "lime": -14, "shap library": 24}
+EVERY = {"lime library": 5, "shap": 5}  # the slowest get every fifth row
+FEWER_CUTS = 150
+LIBRARIES = {"captum ig": "integrated_gradients", "shap library": "shap", "lime library": "lime"}
+LABEL_PLACES = {"captum ig": (6, 0), "lime": (6, 0)}  # in points from the dot, if not on its left
 
 type Rankings = dict[str, ndarray]  # by text
 
@@ -72,22 +72,27 @@ def by_library(libraries: Libraries, name: str, rows: list[Row], rankings: Ranki
 
 
 def compare(run: runs.Run, rows: list[Row], contenders: dict[str, Callable]) -> dict[str, Any]:
+    """Each one's lead is over the extractor, on the rows that it gets."""
     figures = {}
     by_row = {}
     for name, explain in contenders.items():
+        every = EVERY.get(name, 1)
+        given = rows[::every]
         rankings: Rankings = {}
         shortest = min(rows, key=lambda row: row.size)
         explain(rows if name in ONE_PASS else [shortest], {})  # warms up
-        took = seconds(partial(explain, rows, rankings), run.model.settings)
-        by_row[name] = faithfulness(run, rows, rankings)
-        lead = by_row[name] - by_row["extractor"]
+        took = seconds(partial(explain, given, rankings), run.model.settings)
+        by_row[name] = faithfulness(run, given, rankings)
+        lead = by_row[name] - by_row["extractor"][::every]
         figures[name] = {
+            "rows": len(given),
             "f": by_row[name].mean(),
-            "error_of_lead": lead.std(ddof=1) / len(rows) ** 0.5,
-            "ms": 1000 * took / len(rows),
+            "lead": lead.mean(),
+            "error_of_lead": lead.std(ddof=1) / len(given) ** 0.5,
+            "ms": 1000 * took / len(given),
         }
-        print(f"  {name:12} F {figures[name]['f']:6.3f} {figures[name]['ms']:9.1f} ms", flush=True)
-    return {"rows": len(rows), "explainers": figures}
+        print(f"  {name:15} F {by_row[name].mean():6.3f} {figures[name]['ms']:9.1f} ms", flush=True)
+    return figures
 
 
 def bench(settings: Settings) -> dict[str, Any]:
@@ -96,35 +101,35 @@ def bench(settings: Settings) -> dict[str, Any]:
     libraries = Libraries(classifier, settings.device, settings.dtype)
     contenders: dict[str, Callable] = {name: partial(by_us, run, name) for name in OURS}
     contenders[f"shap, {FEWER_CUTS} cuts"] = partial(by_us, run, "shap", steps=FEWER_CUTS)
-    contenders["captum ig"] = partial(by_library, libraries, "integrated_gradients")
-    contenders["shap library"] = partial(by_library, libraries, "shap")
-    contenders["lime library"] = partial(by_library, libraries, "lime")
-
-    faster = {name: contenders[name] for name in contenders if name not in SLOWEST}
+    for name, method in LIBRARIES.items():
+        contenders[name] = partial(by_library, libraries, method)
 
     figures = {"classifier": classifier} | json.loads((RUN / runs.METRICS).read_text())["train"]
-    for name, sizes in ROWS.items():
-        print(f"{name}, on {sizes[0]} rows and then {sizes[1]}")
-        examples = data.load_dataset(name).test
-        many, few = (run.encode(data.sample(examples, n, 0), name) for n in sizes)
-        figures[f"{name}, many"] = compare(run, many, faster)
-        figures[name] = compare(run, few, contenders)
+    for name, size in ROWS.items():
+        rows = run.encode(data.sample(data.load_dataset(name).test, size, 0), name)
+        print(f"{name}, on {size} rows")
+        figures[name] = compare(run, rows, contenders)
     plot(figures["sst-texts"], RESULTS / "bench/explain.png")
     return figures
 
 
 def plot(found: dict[str, Any], path: Path) -> None:
+    """Each stands at its lead over the extractor, so that those with fewer rows compare too."""
     figure = Figure((7, 3.6), layout="constrained")
     axes = figure.subplots()
-    for name, point in found["explainers"].items():
-        colour = "#c25700" if name == "extractor" else "#1565c0" if name in OURS else "#59636e"
-        place = point["ms"], point["f"]
-        axes.plot(*place, "o" if name in OURS else "s", color=colour)
-        offset = 0, LABEL_HEIGHTS.get(name, 7)
-        axes.annotate(name, place, offset, textcoords="offset points", ha="center", color=colour)
+    for name, point in found.items():
+        if name == "gxi":  # no better than chance, and far below the others
+            continue
+        theirs = name in LIBRARIES
+        colour = "#c25700" if name == "extractor" else "#59636e" if theirs else "#1565c0"
+        place = point["ms"], found["extractor"]["f"] + point["lead"]
+        axes.errorbar(*place, point["error_of_lead"], fmt="s" if theirs else "o", color=colour)
+        offset = LABEL_PLACES.get(name, (-6, 0))
+        side = "left" if offset[0] > 0 else "right"
+        axes.annotate(name, place, offset, textcoords="offset points", ha=side, color=colour)
     axes.set_xscale("log")
-    axes.margins(0.1, 0.15)
-    axes.set_xlabel(f"milliseconds a text, on {found['rows']} SST sentences (squares: not ours)")
+    axes.margins(0.15, 0.1)
+    axes.set_xlabel("milliseconds a text, on SST (squares: not ours; bars: a standard error)")
     axes.set_ylabel("comprehensiveness less sufficiency")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110, metadata={"Software": None})

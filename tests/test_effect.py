@@ -12,6 +12,7 @@ import explain
 import refer
 import runs
 import score
+import train
 from baselines.explainers import gate_gradient
 from conftest import EXAMPLES, QUESTIONS, ROOT, gradients, refusal, results, rows_of, train_quickly
 from data import Example
@@ -148,3 +149,24 @@ def test_the_weight_is_refused_where_it_would_do_nothing():
 def test_t5_has_no_gate():
     argv = [ROOT / "tests/runs/format-2-pte", "a", "b", "--explainer", "gate"]
     assert "which T5 lacks" in refusal(argv, explain)
+
+
+def test_a_fitted_extractor_tries_cuts_near_its_own_ranking_for_either_class(make_run):
+    run = make_run(("bad", "good"), (1, 0), method="fitted")
+    batch = collate(rows_of(run, [data.Example(("the baker was happy at home all day",))] * 400))
+    effects = torch.zeros(400, 2, 8)
+    assert run.model.draw_ranking(effects, batch).argmax(1).unique().numel() == 8
+    effects[:, 0, 3] = effects[:, 1, 5] = 0.01
+    firsts = run.model.draw_ranking(effects, batch).argmax(1).bincount()
+    assert firsts[3] > 140 and firsts[5] > 140 and firsts.all()
+
+
+def test_head_lr_speeds_up_the_heads_alone(make_run):
+    moved = []
+    for head_lr in (1.0, 8.0):
+        run = make_run(head_lr=head_lr)
+        weights = run.model.task.head.weight, run.model.task.encoder.layers[-1].up.weight
+        before = [weight.clone() for weight in weights]
+        train.Trainer(run.model).step(rows_of(run), 1e-3)
+        moved += [(new - old).abs().max().item() for new, old in zip(weights, before, strict=True)]
+    assert moved == pytest.approx([1e-3, 1e-3, 8e-3, 1e-3], rel=0.01)  # AdamW's first step

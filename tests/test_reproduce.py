@@ -20,7 +20,7 @@ import studies
 import train
 import training
 import tune
-from conftest import QUESTIONS, ROOT, refusal
+from conftest import QUESTIONS, ROOT, real_file, refusal
 from files import UserError
 
 UNREADABLE = QUESTIONS  # as the test rows of a run on pairs, which would refuse to encode them
@@ -241,3 +241,14 @@ def test_the_papers_size_trains_with_the_papers_settings(small, monkeypatch):
     (found,) = (json.loads(path.read_text()) for path in small.parent.glob("*/runs/*.json"))
     assert (found["settings"]["preset"], found["settings"]["lr"]) == ("paper", 2e-5)
     assert sorted(path.name for path in small.parent.glob("paper/*.md")) == ["best.md", "errors.md"]
+
+
+def test_the_experiments_own_data_sets():
+    folder = str(real_file("sst").parent)
+    small, more = (data.load_dataset(name, folder) for name in ("esnli-small", "esnli-more"))
+    assert len(more.train) == len(small.train) + 28_421
+    assert (more.val, more.test) == (small.val, small.test)
+    held_out = {example.texts[0] for example in more.val + more.test}
+    assert not held_out & {example.texts[0] for example in more.train[len(small.train) :]}
+    texts = data.load_dataset("sst-texts", folder)
+    assert {example.label for example in texts.train + texts.val + texts.test} == {data.NO_LABEL}
