@@ -6,6 +6,7 @@ docs/data.md credits them.
 import json
 from collections import Counter
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -87,11 +88,13 @@ def hatexplain_post(name: str, post: dict[str, Any]) -> Example:
     """It has the majority's label, and the words that anyone marked."""
     tokens = post["post_tokens"]
     votes = Counter(annotator["label"] for annotator in post["annotators"])
-    label = HATEXPLAIN_LABELS.index(max(votes, key=votes.__getitem__))
+    if unknown := votes.keys() - HATEXPLAIN_LABELS:
+        raise ValueError(f"the label {unknown.pop()!r} is unknown")
+    label = HATEXPLAIN_LABELS.index(votes.most_common(1)[0][0])
     masks = [mask for mask in post["rationales"] if len(mask) == len(tokens)]
     marks = bytearray()
     for i, token in enumerate(tokens):  # a token may be blank, or have a space in it
-        marks += bytes([any(mask[i] for mask in masks)] * len(token.split()))
+        marks += bytes([any(mask[i] == 1 for mask in masks)] * len(token.split()))
     return Example((" ".join(tokens),), label, ids=(name,)).marked([marks])
 
 
@@ -99,17 +102,19 @@ def hatexplain(data_dir: Path) -> Dataset:
     """The authors' splits, which leave out the posts with no majority."""
     posts = read_hatexplain(data_dir, "dataset")
     names = read_hatexplain(data_dir, "post_id_divisions")
-    with reading(data_dir / "hatexplain", REDOWNLOAD):
-        splits = [
-            [hatexplain_post(name, posts[name]) for name in names[split]]
-            for split in ("train", "val", "test")
-        ]
-        misfits = 0
-        for post in posts.values():
-            misfits += sum(len(mask) != len(post["post_tokens"]) for mask in post["rationales"])
+    with reading(data_dir / "hatexplain/post_id_divisions.json", REDOWNLOAD):
+        splits = [list(names[split]) for split in ("train", "val", "test")]
+    examples = {}
+    misfits = 0
+    for name in chain(*splits):
+        with reading(f"{data_dir}/hatexplain/dataset.json, post {name}", REDOWNLOAD):
+            post = posts[name]
+            examples[name] = hatexplain_post(name, post)
+        misfits += sum(len(mask) != len(post["post_tokens"]) for mask in post["rationales"])
     if misfits:
         notice(f"hatexplain: left out {misfits:,} highlights that are not as long as their post")
-    return Dataset("hatexplain", HATEXPLAIN_LABELS, *splits)
+    rows = [[examples[name] for name in split] for split in splits]
+    return Dataset("hatexplain", HATEXPLAIN_LABELS, *rows)
 
 
 # Out of distribution, for runs trained on e-SNLI: test rows only ----------------------------------

@@ -50,9 +50,17 @@ def test_a_post_has_the_majoritys_label_and_anyones_words(tmp_path, capsys):
     assert "left out 1 highlights" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("posts", [{}, [], POSTS | {"no majority": {}}, POSTS | {"plain": {}}])
-def test_a_damaged_file_gets_one_line(posts, tmp_path):
-    with pytest.raises(UserError, match="hatexplain.*cannot be read"):
+@pytest.mark.parametrize(
+    ("posts", "said"),
+    [
+        ({}, "union"),
+        ([], "union"),
+        (POSTS | {"plain": {}}, "plain.*post_tokens"),
+        (POSTS | {"plain": post(["a"], "rude rude")}, "plain.*'rude' is unknown"),
+    ],
+)
+def test_a_damaged_file_gets_one_line(posts, said, tmp_path):
+    with pytest.raises(UserError, match=f"dataset.json, post {said}"):
         data.load_dataset("hatexplain", write(tmp_path, posts))
 
 
