@@ -36,7 +36,13 @@ OURS = ("extractor", "gate", "gxi", "loo", "ig", "lime", "shap")
 EVERY = {"lime library": 5, "shap": 5}  # the slowest get every fifth row
 FEWER_CUTS = 150
 LIBRARIES = {"captum ig": "integrated_gradients", "shap library": "shap", "lime library": "lime"}
-LABEL_PLACES = {"captum ig": (6, 0), "lime": (6, 0)}  # in points from the dot, if not on its left
+LABEL_PLACES = {  # in points from the dot, if not on its left
+    "captum ig": (6, 0),
+    "shap": (-4, 8),
+    "lime": (3, 14),
+    "shap library": (6, 0),
+    "lime library": (-6, -10),
+}
 
 type Rankings = dict[str, ndarray]  # by text
 
