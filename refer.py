@@ -143,7 +143,7 @@ class REFER(Method):
 
         tanh levels off, so among the words that they would surely mark, the effect decides.
         """
-        effect = effects.take_along_dim(labels[:, None, None], dim=1).squeeze(1)  # (B, W)
+        effect = effects_on(labels, effects)  # (B, W)
         pull = PULL * self.settings.plausibility * torch.tanh(marks / 2)
         return Signed(effect + pull, effect)
 
@@ -152,6 +152,11 @@ class REFER(Method):
         if self.settings.plausibility or self.extractor.effect_head:
             return set()
         return set(self.extractor.parameters()) - set(self.task.parameters())
+
+
+def effects_on(classes: Tensor, effects: Tensor) -> Tensor:
+    """Of each word's effects on every class, (B, C, W), those on its row's one, (B, W)."""
+    return effects.take_along_dim(classes[:, None, None], dim=1).squeeze(1)
 
 
 def plausibility_loss(scores: Tensor, batch: Batch, balance: float) -> Tensor:

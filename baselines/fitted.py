@@ -13,7 +13,7 @@ from baselines.explainers import EXPLAINERS
 from formats import Batch
 from method import mean
 from model import Encoder
-from refer import REFER, plausibility_loss
+from refer import REFER, effects_on, plausibility_loss
 
 
 class Fitted(REFER):
@@ -41,7 +41,7 @@ class Fitted(REFER):
     def draw_ranking(self, effects: Tensor, batch: Batch) -> Tensor:
         """Half noise, and half its own for any one class: such cuts are those it is judged on."""
         any_class = torch.randint_like(batch.labels, effects.shape[1])
-        own = effects.detach().take_along_dim(any_class[:, None, None], dim=1).squeeze(1)  # (B, W)
+        own = effects_on(any_class, effects.detach())  # (B, W)
         size = (own.square().sum(1) / batch.words.sum(1)).sqrt()  # (B,); padding has no effect
         return own / size[:, None].clamp(min=1e-6) + torch.randn_like(own)
 
@@ -61,5 +61,5 @@ class L2E(Fitted):
             teacher = EXPLAINERS[self.settings.teacher].rank(self, replace(batch, labels=labels))
         # Only the order within a row counts, and a sure prediction's scores are tiny.
         teacher = teacher / teacher.abs().amax(1, keepdim=True).clamp(min=1e-9)  # (B, W)
-        ours = effects.take_along_dim(labels[:, None, None], dim=1).squeeze(1)
+        ours = effects_on(labels, effects)
         return mean((ours - teacher).square().sum(1) / batch.words.sum(1), batch)

@@ -85,13 +85,11 @@ def usual_sizes(model: Method) -> tuple[Size, ...]:
     return model.settings.k if fixed else (AUTO,)
 
 
-def test(
-    model: Method, rows: Sequence[Row], explainers: Explainers, aopc: bool = True
-) -> list[Prediction]:
+def test(model: Method, rows: Sequence[Row], explainers: Explainers) -> list[Prediction]:
     """The predictions behind every figure: at the run's k, the AOPC's and auto, beside chance."""
     if explainers:
         explainers = explainers | {"random": EXPLAINERS["random"]}
-    return predict(model, rows, explainers, model.settings.k + ((*AOPC_KS, AUTO) if aopc else ()))
+    return predict(model, rows, explainers, (*model.settings.k, *AOPC_KS, AUTO))
 
 
 @torch.no_grad()
