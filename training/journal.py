@@ -154,8 +154,8 @@ class Journal:
         self.next_save = time.monotonic() + max(SAVE_SECONDS, took / SAVE_SHARE)
 
     def save(self, path: Path, contents: dict) -> None:
-        finite = all(weight.isfinite().all() for weight in self.model.parameters())
-        self.require_finite("the loss or a weight", finite)  # or the last good file would be lost
+        finite = torch.stack([weight.isfinite().all() for weight in self.model.parameters()])
+        self.require_finite("the loss or a weight", bool(finite.all()))  # or a good file is lost
         if ranks.MAIN:
             with atomic(path) as file:
                 torch.save(contents, file)
