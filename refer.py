@@ -37,7 +37,6 @@ from model import Encoder
 
 SUFF_MARGIN = 0.1  # sufficiency, "r is enough": the loss on r should be this far below that on x
 COMP_MARGIN = 1.0  # comprehensiveness, "r is needed": the loss on the rest, this far above it
-EFFECT_KS = (5, 10, 20, 50)  # the sizes of the random cuts that a step tries, in percent
 EFFECT_SCALE = 4.0  # from a mean of scores to a probability. It sets how large the scores grow
 PULL = 0.4  # how far people's highlights move a score, for each unit of the plausibility weight
 
@@ -45,6 +44,7 @@ PULL = 0.4  # how far people's highlights move a score, for each unit of the pla
 class REFER(Method):
     as_printed = False  # True undoes the two places below where we hold back a gradient
     aimle_options: frozendict = frozendict()  # beside the settings' noise and target
+    effect_ks: tuple[int, ...] = (5, 15, 50)  # in percent: the cuts that `effect_loss` tries
 
     def build(self, encoder: Encoder) -> None:
         self.task = TaskModel(encoder, self.schema.outputs)
@@ -108,8 +108,8 @@ class REFER(Method):
         n = batch.words.sum(1, keepdim=True)  # (B, 1)
         errors = []
         self.task.eval()  # dropout would only blur what there is to learn
-        for k in EFFECT_KS:
-            r = self.select(self.draw_ranking(effects, batch), batch.words, k)  # (B, W)
+        for k in self.effect_ks:
+            r = self.select(draw_ranking(effects, batch), batch.words, k)  # (B, W)
             with torch.no_grad():
                 actual = self.task(batch, r).softmax(1) - self.task(batch, 1 - r).softmax(1)
             signs = 2 * r[:, None] - 1  # (B, 1, W): +1 on r, and -1 on the rest
@@ -117,10 +117,6 @@ class REFER(Method):
             errors.append((predicted - actual).square().sum(1))
         self.task.train(self.training)
         return mean(torch.stack(errors).mean(0), batch)
-
-    def draw_ranking(self, effects: Tensor, batch: Batch) -> Tensor:
-        """(B, W), whose top k% is a cut to learn from. Here any cut is as likely as any other."""
-        return torch.rand_like(effects[:, 0])
 
     def task_on_rest(self, batch: Batch, keep: Tensor) -> Tensor:
         """The task model's logits, with a gradient for `keep` but none for its weights.
@@ -157,6 +153,17 @@ class REFER(Method):
 def effects_on(classes: Tensor, effects: Tensor) -> Tensor:
     """Of each word's effects on every class, (B, C, W), those on its row's one, (B, W)."""
     return effects.take_along_dim(classes[:, None, None], dim=1).squeeze(1)
+
+
+def draw_ranking(effects: Tensor, batch: Batch) -> Tensor:
+    """(B, W), whose top k% is a cut to learn from: half noise, and half the effects on any class.
+
+    The extractor is judged on the cuts that it chooses, so it learns most from cuts near those.
+    """
+    any_class = torch.randint_like(batch.labels, effects.shape[1])
+    own = effects_on(any_class, effects.detach())  # (B, W)
+    size = (own.square().sum(1) / batch.words.sum(1)).sqrt()  # (B,); padding has no effect
+    return own / size[:, None].clamp(min=1e-6) + torch.randn_like(own)
 
 
 def plausibility_loss(scores: Tensor, batch: Batch, balance: float) -> Tensor:

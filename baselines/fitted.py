@@ -22,6 +22,7 @@ class Fitted(REFER):
     stages = frozendict(task=1, extractor=1)
     fixed = frozendict(faithfulness=1.0, effect=4.0, estimator="none")
     takes_classifier = True
+    effect_ks = (5, 10, 20, 50)
 
     def build(self, encoder: Encoder) -> None:
         super().build(encoder)
@@ -37,13 +38,6 @@ class Fitted(REFER):
         effect = self.settings.effect * self.effect_loss(effects, batch)
         plaus = plausibility_loss(marks, batch, self.settings.balance)
         return dict(loss=effect + self.settings.plausibility * plaus, effect=effect, plaus=plaus)
-
-    def draw_ranking(self, effects: Tensor, batch: Batch) -> Tensor:
-        """Half noise, and half its own for any one class: such cuts are those it is judged on."""
-        any_class = torch.randint_like(batch.labels, effects.shape[1])
-        own = effects_on(any_class, effects.detach())  # (B, W)
-        size = (own.square().sum(1) / batch.words.sum(1)).sqrt()  # (B,); padding has no effect
-        return own / size[:, None].clamp(min=1e-6) + torch.randn_like(own)
 
 
 class L2E(Fitted):

@@ -57,7 +57,7 @@ def test_the_loss_is_its_equation_row_by_row(make_run, monkeypatch, examples, sh
             actual = model.task(alone, r).softmax(1) - model.task(alone, 1 - r).softmax(1)
             said = sum((e - e.mean()) * (1 if r[0, w] else -1) for w, e in enumerate(by_word))
             errors.append((refer.EFFECT_SCALE * said / n - actual).square().sum())
-    assert len(cuts) == 4
+    assert len(cuts) == 3
     torch.testing.assert_close(found, sum(errors) / len(errors))
 
 
@@ -151,13 +151,13 @@ def test_t5_has_no_gate():
     assert "which T5 lacks" in refusal(argv, explain)
 
 
-def test_a_fitted_extractor_tries_cuts_near_its_own_ranking_for_either_class(make_run):
-    run = make_run(("bad", "good"), (1, 0), method="fitted")
+def test_the_cuts_are_near_the_extractors_own_ranking_for_either_class(make_run):
+    run = make_run(("bad", "good"), (1, 0))
     batch = collate(rows_of(run, [data.Example(("the baker was happy at home all day",))] * 400))
     effects = torch.zeros(400, 2, 8)
-    assert run.model.draw_ranking(effects, batch).argmax(1).unique().numel() == 8
+    assert refer.draw_ranking(effects, batch).argmax(1).unique().numel() == 8
     effects[:, 0, 3] = effects[:, 1, 5] = 0.01
-    firsts = run.model.draw_ranking(effects, batch).argmax(1).bincount()
+    firsts = refer.draw_ranking(effects, batch).argmax(1).bincount()
     assert firsts[3] > 140 and firsts[5] > 140 and firsts.all()
 
 
