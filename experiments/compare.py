@@ -22,6 +22,7 @@ import clone  # noqa: F401
 
 import runs
 from files import UserError, command, notice, reading
+from pages import over_seeds
 from scoring.report import columns
 from settings import make_parser
 
@@ -82,10 +83,7 @@ def cell(group: list[Finished], keys: list[str]) -> str:
     values: list[Any] = [run.test for run in group]
     for key in keys:
         values = [value[key] for value in values if key in value]
-    if len(values) < len(group):
-        return ""
-    spread = f" ± {np.std(values, ddof=1):.3f}" if len(values) > 1 else ""
-    return f"{np.mean(values):.3f}{spread}"
+    return over_seeds(values) if len(values) == len(group) else ""
 
 
 def table(groups: dict[str, list[Finished]]) -> str:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
+lazy from matplotlib.figure import Figure
 
 HEADINGS = ["accuracy", "comp", "suff", "token F1", "AUPRC"]
 CONVENTION = (
@@ -61,9 +61,7 @@ def draw(
     return f"![{', '.join(series)} by {label}]({path.name})"
 
 
-def over_seeds(values: Sequence[Sequence[float]]) -> list[str]:
-    """Each column's mean, and with several seeds its standard deviation."""
-    cells = [f"{mean:.3f}" for mean in np.mean(values, 0)]
-    if len(values) == 1:
-        return cells
-    return [f"{cell} ± {sd:.3f}" for cell, sd in zip(cells, np.std(values, 0, ddof=1), strict=True)]
+def over_seeds(values: Sequence[float]) -> str:
+    """The mean, and with several seeds the standard deviation."""
+    spread = f" ± {np.std(values, ddof=1):.3f}" if len(values) > 1 else ""
+    return f"{np.mean(values):.3f}{spread}"

@@ -141,7 +141,7 @@ def gradient(results: Results, _: Path) -> str:
     for (method, guided, estimator), seeds in ABLATIONS.items():
         tests = [results(run)["test"] for run in seeds]
         values = np.array([[*usual(test), *by_chance(test)] for test in tests])
-        cells = over_seeds(values.tolist())
+        cells = map(over_seeds, values.T.tolist())
         rows.append([f"`{method}`", "yes" if guided else "no", estimator, *cells])
     headings = ["method", "highlights", "estimator", *HEADINGS, *RANDOM]
     note = (

@@ -53,7 +53,7 @@ def faithful(results: Results, _: Path) -> str:
     for (guided, teachers), seeds in TEACHERS.items():
         found = list(map(results, seeds))
         verdicts = ", ".join(sorted({each["audit"]["audit"]["verdict"] for each in found}))
-        cells = over_seeds(list(map(figures, found)))
+        cells = map(over_seeds, zip(*map(figures, found), strict=True))
         rows.append(["yes" if guided else "no", teachers, *cells, verdicts])
     headings = ["highlights", "faithfulness is taught by", "accuracy", "F", "F of `loo`"]
     headings += ["F of `gate`", "AUPRC", "the judge's F", "audit"]

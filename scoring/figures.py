@@ -1,7 +1,7 @@
 """Predictions to the figures of metrics.json. metrics.py has the definitions."""
 
 import math
-from itertools import compress
+from itertools import compress, repeat
 from typing import Any
 
 import numpy as np
@@ -130,28 +130,14 @@ def score_ranking(rows: list[Row], rankings: list[Ranking], run_ks: tuple[int, .
     rankings = list(compress(rankings, marked))
     if rows:
         ours["highlighted_rows"] = len(rows)
-        # Over whole texts: a gold word that was truncated away is one that the ranking missed.
-        highlights = [row.example.highlight or () for row in rows]
-        gold = [np.frombuffer(b"".join(marks), bool) for marks in highlights]
-        lengths = [list(map(len, marks)) for marks in highlights]
-        pairs = list(zip(rows, rankings, strict=True))
-        scores = [row.untruncated(ranking.scores, -np.inf) for row, ranking in pairs]
-        gold_spans = list(map(metrics.spans, gold, lengths))
-        for k, figures in by_k.items():
-            selected = [row.untruncated(ranking.selected[k], False) for row, ranking in pairs]
-            selected_spans = list(map(metrics.spans, selected, lengths))
-            figures["token_f1"] = metrics.token_f1(selected, gold)
-            figures["token_f1_micro"] = metrics.f1(np.concat(selected), np.concat(gold))
-            figures["iou_f1"] = metrics.iou_f1(selected_spans, gold_spans)
+        for k in by_k:
+            by_k[k] |= agreement(rows, [ranking.selected[k] for ranking in rankings])
         for name in ("token_f1", "token_f1_micro", "iou_f1"):
             ours[name] = metrics.mean(by_k[k][name] for k in run_ks)
-        ours["auprc"] = metrics.auprc(scores, gold)
+        ours["auprc"] = metrics.auprc(*by_word(rows, rankings))
 
-        scores = by_token(rows, scores, special=-np.inf)
-        gold = by_token(rows, gold, special=False)
-        if kept := [i for i, marks in enumerate(gold) if marks.any()]:  # a word may have no piece
-            scores = [scores[i] for i in kept]
-            gold = [gold[i] for i in kept]
+        scores, gold = by_token(rows, rankings)
+        if gold:
             paper["token_f1"] = metrics.paper_token_f1(scores, gold)
             paper["auprc"] = metrics.auprc(scores, gold)
     if AUTO in by_k:
@@ -159,24 +145,49 @@ def score_ranking(rows: list[Row], rankings: list[Ranking], run_ks: tuple[int, .
     return ours | {"by_k": {str(k): by_k[k] for k in by_k}, "paper": paper}
 
 
-def by_token(rows: list[Row], by_word: list[ndarray], special: float) -> list[ndarray]:
-    """Each piece takes its word's value. A word that was truncated away counts as one piece."""
-    found = []
-    for row, values in zip(rows, by_word, strict=True):
+def whole_highlight(row: Row) -> ndarray:
+    """Over its whole texts: a gold word that was truncated away is one that the ranking missed."""
+    return np.frombuffer(b"".join(row.example.highlight or ()), bool)
+
+
+def agreement(rows: list[Row], rationales: list[ndarray]) -> Figures:
+    gold = list(map(whole_highlight, rows))
+    selected = [row.untruncated(r, False) for row, r in zip(rows, rationales, strict=True)]
+    lengths = [list(map(len, row.example.highlight or ())) for row in rows]
+    spans = [list(map(metrics.spans, masks, lengths)) for masks in (selected, gold)]
+    return {
+        "token_f1": metrics.token_f1(selected, gold),
+        "token_f1_micro": metrics.f1(np.concat(selected), np.concat(gold)),
+        "iou_f1": metrics.iou_f1(*spans),
+    }
+
+
+def by_word(rows: list[Row], rankings: list[Ranking]) -> tuple[list[ndarray], list[ndarray]]:
+    """Each row's scores, and its highlight."""
+    pairs = zip(rows, rankings, strict=True)
+    scores = [row.untruncated(ranking.scores, -np.inf) for row, ranking in pairs]
+    return scores, list(map(whole_highlight, rows))
+
+
+def by_token(rows: list[Row], rankings: list[Ranking]) -> tuple[list[ndarray], list[ndarray]]:
+    """As `by_word`, where each piece takes its word's values, and special tokens rank last."""
+
+    def to_tokens(row: Row, values: ndarray, special: float) -> ndarray:
+        """A word that was truncated away counts as one piece."""
         read = row.untruncated(np.ones_like(row.gold), False)
         word = row.tokens["word"][: row.widths[0]]  # in multiple choice, of the first sequence
-        found.append(np.concat([np.where(word < 0, special, values[read][word]), values[~read]]))
-    return found
+        return np.concat([np.where(word < 0, special, values[read][word]), values[~read]])
+
+    scores, gold = by_word(rows, rankings)
+    scores = list(map(to_tokens, rows, scores, repeat(-np.inf)))
+    gold = list(map(to_tokens, rows, gold, repeat(False)))
+    kept = [marks.any() for marks in gold]  # a highlighted word may have no piece
+    return list(compress(scores, kept)), list(compress(gold, kept))
 
 
 def as_hatexplain_does(predictions: list[Prediction]) -> Figures:
     """Its authors count the model's tokens, take the top five, and make each a span of its own."""
-    rows = [p.row for p in predictions]
-    scores = [p.row.untruncated(p.ranking.scores, -np.inf) for p in predictions]
-    gold = [np.frombuffer(b"".join(row.example.highlight or ()), bool) for row in rows]
-    scores = by_token(rows, scores, special=-np.inf)
-    gold = by_token(rows, gold, special=False)
-
+    scores, gold = by_token([p.row for p in predictions], [p.ranking for p in predictions])
     places = [np.argsort(-each, stable=True).argsort() for each in scores]
     selected = [place < HATEXPLAIN_TOP for place in places]
     singles = [[range(i, i + 1) for i in np.flatnonzero(mask)] for mask in selected]
