@@ -56,11 +56,13 @@ SCORES = {  # score.py commands, on a run above
     "scores/hans": "esnli-small --dataset hans --eval-size 3000",
     "scores/cad": "esnli-small --dataset cad",
 }
-for explainer in ("own", "loo", "gate", "ig", "lime", "shap"):
-    flags = "--eval-size 1000" + ("" if explainer == "own" else f" --explainer {explainer}")
-    SCORES[f"scores/explainer-{explainer}"] = f"esnli-small {flags}"
-    for texts in ("sst-texts", "movie-sentences"):
-        SCORES[f"scores/{texts}-{explainer}"] = f"sst2-fitted --dataset {texts} {flags}"
+for explainer in ("own", "loo", "gate"):
+    flag = "" if explainer == "own" else f" --explainer {explainer}"
+    SCORES[f"scores/explainer-{explainer}"] = f"esnli-small --eval-size 1000{flag}"
+ELSEWHERE = "sst2-fitted --dataset movie-sentences --eval-size 200"
+SCORES["scores/elsewhere-own"] = ELSEWHERE
+SCORES["scores/elsewhere-loo"] = f"{ELSEWHERE} --explainer loo"
+SCORES["scores/elsewhere-shap"] = f"{ELSEWHERE} --explainer shap --steps 150"
 
 
 def measure(name: str) -> None:
