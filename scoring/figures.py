@@ -130,8 +130,8 @@ def score_ranking(rows: list[Row], rankings: list[Ranking], run_ks: tuple[int, .
     rankings = list(compress(rankings, marked))
     if rows:
         ours["highlighted_rows"] = len(rows)
-        for k in by_k:
-            by_k[k] |= agreement(rows, [ranking.selected[k] for ranking in rankings])
+        for k, figures in agreement(rows, rankings).items():
+            by_k[k] |= figures
         for name in ("token_f1", "token_f1_micro", "iou_f1"):
             ours[name] = metrics.mean(by_k[k][name] for k in run_ks)
         ours["auprc"] = metrics.auprc(*by_word(rows, rankings))
@@ -150,16 +150,22 @@ def whole_highlight(row: Row) -> ndarray:
     return np.frombuffer(b"".join(row.example.highlight or ()), bool)
 
 
-def agreement(rows: list[Row], rationales: list[ndarray]) -> Figures:
+def agreement(rows: list[Row], rankings: list[Ranking]) -> dict[Any, Figures]:
+    """Of the rationales with people's highlights, at each size."""
     gold = list(map(whole_highlight, rows))
-    selected = [row.untruncated(r, False) for row, r in zip(rows, rationales, strict=True)]
     lengths = [list(map(len, row.example.highlight or ())) for row in rows]
-    spans = [list(map(metrics.spans, masks, lengths)) for masks in (selected, gold)]
-    return {
-        "token_f1": metrics.token_f1(selected, gold),
-        "token_f1_micro": metrics.f1(np.concat(selected), np.concat(gold)),
-        "iou_f1": metrics.iou_f1(*spans),
-    }
+    gold_spans = list(map(metrics.spans, gold, lengths))
+    by_k = {}
+    for k in rankings[0].selected:
+        pairs = zip(rows, rankings, strict=True)
+        selected = [row.untruncated(ranking.selected[k], False) for row, ranking in pairs]
+        selected_spans = list(map(metrics.spans, selected, lengths))
+        by_k[k] = {
+            "token_f1": metrics.token_f1(selected, gold),
+            "token_f1_micro": metrics.f1(np.concat(selected), np.concat(gold)),
+            "iou_f1": metrics.iou_f1(selected_spans, gold_spans),
+        }
+    return by_k
 
 
 def by_word(rows: list[Row], rankings: list[Ranking]) -> tuple[list[ndarray], list[ndarray]]:
