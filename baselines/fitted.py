@@ -22,7 +22,7 @@ class Fitted(REFER):
     stages = frozendict(task=1, extractor=1)
     fixed = frozendict(faithfulness=1.0, effect=4.0, estimator="none")
     takes_classifier = True
-    effect_ks = (5, 10, 20, 50)
+    effect_ks = (5, 10, 20, 50)  # one more than REFER's: its recipe was tuned with these
 
     def build(self, encoder: Encoder) -> None:
         super().build(encoder)

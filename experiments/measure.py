@@ -32,10 +32,9 @@ COMMANDS = {
     "esnli-small-pte": "--dataset esnli-small --method pte",
     "esnli-small-etp": "--dataset esnli-small --method etp",
     "sst2-fitted": f"--dataset sst-texts --classifier {SST2} --eval-size 500",
-    "cose": "--dataset cose",
-    "movies": "--dataset movies",
-    "movies-512": "--dataset movies --max-length 512",
-    "hatexplain": "--dataset hatexplain",
+    "cose": "--dataset cose --effect 0",
+    "movies": "--dataset movies --effect 0",
+    "movies-512": "--dataset movies --max-length 512 --effect 0",
 }
 for method in "refer refer-paper unirex-dlm unirex-slm sgt fresh a2r plain".split():
     COMMANDS[f"methods/toy-{method}"] = f"{TOY} --method {method}"
@@ -52,9 +51,9 @@ for seed in range(3):
 
 SCORES = {  # score.py commands, on a run above
     "scores/audit": "esnli-small --audit --eval-size 2000",
-    "scores/mnli": "esnli-small --dataset mnli --eval-size 3000",
-    "scores/hans": "esnli-small --dataset hans --eval-size 3000",
-    "scores/cad": "esnli-small --dataset cad",
+    "scores/mnli": "esnli-small-effect-0 --dataset mnli --eval-size 3000",
+    "scores/hans": "esnli-small-effect-0 --dataset hans --eval-size 3000",
+    "scores/cad": "esnli-small-effect-0 --dataset cad",
 }
 for explainer in ("own", "loo", "gate"):
     flag = "" if explainer == "own" else f" --explainer {explainer}"
