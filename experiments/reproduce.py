@@ -56,9 +56,9 @@ SIZES: dict[str, dict[str, dict[str, Any]]] = {
             "balance": 0.4,
             "effect": 0,
         },
-        "whole-esnli": {"dataset": "esnli-small", "eval_size": 2000},
-        "whole-sst": {"dataset": "$REFER_DATA/sst"},
-        "whole-cose": {"dataset": "cose"},
+        "whole-esnli": {"dataset": "esnli-small", "eval_size": 1000},
+        "whole-sst": {"dataset": "$REFER_DATA/sst", "eval_size": 1000},
+        "whole-cose": {"dataset": "cose", "eval_size": 500},
         "whole-movies": {"dataset": "movies"},
     },
     "paper": {
