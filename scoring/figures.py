@@ -10,6 +10,7 @@ from numpy import ndarray
 import metrics
 from formats import NO_LABEL, NON_ENTAILMENT, Row
 from method import Method
+from metrics import Each
 from scoring.predictions import Prediction, Ranking
 from settings import AUTO
 
@@ -134,9 +135,10 @@ def score_ranking(rows: list[Row], rankings: list[Ranking], run_ks: tuple[int, .
             by_k[k] |= figures
         for name in ("token_f1", "token_f1_micro", "iou_f1"):
             ours[name] = metrics.mean(by_k[k][name] for k in run_ks)
-        ours["auprc"] = metrics.auprc(*by_word(rows, rankings))
+        scores, gold = by_word(rows, rankings)
+        ours["auprc"] = metrics.auprc(scores, gold)
 
-        scores, gold = by_token(rows, rankings)
+        scores, gold = by_token(rows, scores, gold)
         if gold:
             paper["token_f1"] = metrics.paper_token_f1(scores, gold)
             paper["auprc"] = metrics.auprc(scores, gold)
@@ -168,15 +170,15 @@ def agreement(rows: list[Row], rankings: list[Ranking]) -> dict[Any, Figures]:
     return by_k
 
 
-def by_word(rows: list[Row], rankings: list[Ranking]) -> tuple[list[ndarray], list[ndarray]]:
+def by_word(rows: list[Row], rankings: list[Ranking]) -> tuple[Each, Each]:
     """Each row's scores, and its highlight."""
     pairs = zip(rows, rankings, strict=True)
     scores = [row.untruncated(ranking.scores, -np.inf) for row, ranking in pairs]
     return scores, list(map(whole_highlight, rows))
 
 
-def by_token(rows: list[Row], rankings: list[Ranking]) -> tuple[list[ndarray], list[ndarray]]:
-    """As `by_word`, where each piece takes its word's values, and special tokens rank last."""
+def by_token(rows: list[Row], scores: Each, gold: Each) -> tuple[Each, Each]:
+    """From `by_word`'s: each piece takes its word's values, and special tokens rank last."""
 
     def to_tokens(row: Row, values: ndarray, special: float) -> ndarray:
         """A word that was truncated away counts as one piece."""
@@ -184,7 +186,6 @@ def by_token(rows: list[Row], rankings: list[Ranking]) -> tuple[list[ndarray], l
         word = row.tokens["word"][: row.widths[0]]  # in multiple choice, of the first sequence
         return np.concat([np.where(word < 0, special, values[read][word]), values[~read]])
 
-    scores, gold = by_word(rows, rankings)
     scores = list(map(to_tokens, rows, scores, repeat(-np.inf)))
     gold = list(map(to_tokens, rows, gold, repeat(False)))
     kept = [marks.any() for marks in gold]  # a highlighted word may have no piece
@@ -193,7 +194,8 @@ def by_token(rows: list[Row], rankings: list[Ranking]) -> tuple[list[ndarray], l
 
 def as_hatexplain_does(predictions: list[Prediction]) -> Figures:
     """Its authors count the model's tokens, take the top five, and make each a span of its own."""
-    scores, gold = by_token([p.row for p in predictions], [p.ranking for p in predictions])
+    rows = [p.row for p in predictions]
+    scores, gold = by_token(rows, *by_word(rows, [p.ranking for p in predictions]))
     places = [np.argsort(-each, stable=True).argsort() for each in scores]
     selected = [place < HATEXPLAIN_TOP for place in places]
     singles = [[range(i, i + 1) for i in np.flatnonzero(mask)] for mask in selected]
