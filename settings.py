@@ -120,11 +120,12 @@ class Settings:
 
 
 PAPER = frozendict({each.name: each.metadata["paper"] for each in fields(Settings)})
-# The laptop's recipe on the paper's encoder, for about a quarter of an hour.
+# The laptop's recipe on the paper's encoder. It aims at a quarter of an hour, and is not yet timed.
 GPU = frozendict(encoder=BIGBIRD, lr=1e-4, layer_decay=0.9, epochs=3, train_size=50_000)
-# The toy's labels are certain, so nothing need hold it back, and 160 small steps learn them.
+# The toy's labels are certain, so nothing need hold it back, and 130 small steps learn them.
 TOY = frozendict(
     epochs=1,
+    train_size=1040,
     batch_size=8,
     lr=1e-4,
     layer_decay=1.0,

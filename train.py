@@ -1,7 +1,7 @@
 """Train REFER or a baseline, keep the weights that validate best, and score them on the test rows.
 
 python train.py                          # synthetic data, a minute or two
-python train.py --dataset esnli-small    # real data, some minutes on a laptop
+python train.py --dataset esnli-small    # real data, up to an hour on a laptop
 python train.py --dataset esnli-small --resume
 python train.py --dataset my_reviews.csv --method sgt
 python train.py --dataset my_reviews.csv --classifier path/to/yours   # train only an extractor
