@@ -2,6 +2,7 @@
 
 import csv
 import re
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,10 +11,12 @@ import pytest
 import torch
 
 import compare
+import data
 import explain
 import runs
 import score
 import scoring
+import training
 from baselines import METHODS
 from conftest import EXAMPLES, QUESTIONS, ROOT, log, refusal, results, rows_of, train_quickly
 from explain import Explainer
@@ -54,6 +57,16 @@ def test_the_threshold_is_kept_and_gives_the_planted_word(keyword_run):
     auto = results(keyword_run)["test"]["auto"]
     assert auto["iou_f1"] == auto["same_label"] == 1 and auto["size"] == pytest.approx(0.1)
     assert Explainer(keyword_run)(SAD).rationale == ["sad"]
+
+
+@pytest.mark.parametrize("partly_marked", [0, 25])
+def test_highlights_of_every_word_do_not_set_the_threshold(keyword_run, tmp_path, partly_marked):
+    folder = shutil.copytree(keyword_run, tmp_path / "run")
+    run = runs.load(folder)
+    examples = data.load_dataset(run.model.settings.dataset).train[:75]
+    whole = [replace(e, highlight=(b"\1" * 10,)) for e in examples[partly_marked:]]
+    training.choose_threshold(run.model, rows_of(run, examples[:partly_marked] + whole), folder)
+    assert Explainer(folder)(SAD).rationale == ["sad"]
 
 
 def test_without_highlights_the_rationale_is_small_too(tiny, keywords, tmp_path):

@@ -54,18 +54,23 @@ def highlights_count(model: Method, rows: list[Row]) -> bool:
     return enough and model.settings.plausibility > 0
 
 
+def partly_marked(row: Row) -> bool:
+    """A highlight of every word, as in a third of CoS-E, would teach --k auto to take them all."""
+    return bool(row.example.highlight) and not row.gold.all()
+
+
 def choose_threshold(model: Method, rows: list[Row], folder: Path) -> None:
     """Where --k auto starts from (scoring/auto.py). It is kept with the run."""
     if not (explainers := scoring.pick_explainers(model)):
         return
     rows = rows[:: math.ceil(len(rows) / AUTO_ROWS)]
-    guided = highlights_count(model, rows)
+    guided = highlights_count(model, list(filter(partly_marked, rows)))
     predictions = scoring.predict(model, rows, explainers, () if guided else AUTO_KS)
     every_score = np.concat([p.ranking.scores for p in predictions])
     every_score = every_score[np.isfinite(every_score)]  # of the words that were read
 
     if guided:  # the one that agrees best with people
-        marked = [p for p in predictions if p.row.example.highlight]
+        marked = [p for p in predictions if partly_marked(p.row)]
         gold = [p.row.gold for p in marked]
         # Evenly spaced, for the best may lie in a gap between the scores.
         lowest, highest = np.percentile(every_score, [1, 99.9])
