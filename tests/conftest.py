@@ -23,6 +23,10 @@ T5_SMALL = "google-t5/t5-small"
 ROOT = Path(__file__).parent.parent
 SOURCE = [*ROOT.glob("*.py"), *(*path.parent.glob("*.py") for path in ROOT.glob("*/__init__.py"))]
 
+# A mirror's users may set this to years, which the hub's HTTP client cannot wait for: it overflows.
+if int(os.environ.get("HF_HUB_ETAG_TIMEOUT", 0)) > 86_400:
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = "86400"
+
 
 def copy_source(folder):
     for path in SOURCE:
