@@ -27,7 +27,7 @@ def autocast(device: str, dtype: str) -> Iterator[None]:
     kind = torch.device(device).type
     half = torch.float16 if dtype == "float16" else torch.bfloat16
     enabled = dtype != "float32"
-    with packed.set({}), sdpa_kernel(ATTENTION), torch.autocast(kind, half, enabled=enabled):
+    with packed.set({}), torch.autocast(kind, half, enabled=enabled):
         yield
 
 
@@ -71,7 +71,9 @@ def attend(
     if suits_cpu or not on_plain_cpu(q):
         if bias.requires_grad and not q.requires_grad:
             q = q.detach().requires_grad_()  # CUDA prepares a backward pass only for q, k or v
-        return F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype), p, scale=scale)
+        # Chosen here, since sparse attention runs this again in the backward pass.
+        with sdpa_kernel(ATTENTION):
+            return F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype), p, scale=scale)
 
     tiny = k.shape[2] <= 48  # products this small are faster in float32 than in bfloat16
     dtype = torch.float32 if tiny and k.dtype == torch.bfloat16 else k.dtype
