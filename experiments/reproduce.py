@@ -40,22 +40,23 @@ from files import UserError, command, existing, notice, write_text
 from plan import EXAMPLE_KS, EXAMPLES, SCORES, Run
 
 STUDIES = studies.STUDIES | studies_ours.STUDIES
+RECIPE: dict[str, Any] = {  # for accuracy and agreement with people, chosen on validation rows
+    "encoder": "FacebookAI/roberta-base",
+    "train_size": None,
+    "layer_decay": 0.9,
+    "faithfulness": 0.3,
+    "balance": 0.4,
+    "effect": 0,
+}
 SIZES: dict[str, dict[str, dict[str, Any]]] = {
     "laptop": {  # docs/studies.md says how long these take
         "esnli": {"dataset": "esnli-small", "max_steps": 560, "eval_size": 1000},
         "cose": {"dataset": "cose", "max_steps": 160, "eval_size": 1000},
         "grid": {"dataset": "cose", "max_steps": 100, "eval_size": 1000},
-        "best": {
-            "dataset": "esnli-small",
-            "encoder": "FacebookAI/roberta-base",
-            "lr": 1e-4,
-            "epochs": 3,
-            # These raise plausibility on validation rows.
-            "layer_decay": 0.9,
-            "faithfulness": 0.3,
-            "balance": 0.4,
-            "effect": 0,
-        },
+        "best": RECIPE | {"dataset": "esnli-small", "lr": 1e-4, "epochs": 6},
+        "accurate": RECIPE | {"dataset": "esnli-more", "lr": 5e-5, "max_steps": 1700},
+        "unguided": {"dataset": "esnli-small"},
+        "hatexplain": RECIPE | {"dataset": "hatexplain", "lr": 5e-5},
         "whole-esnli": {"dataset": "esnli-small", "eval_size": 1000},
         "whole-sst": {"dataset": "$REFER_DATA/sst", "eval_size": 1000},
         "whole-cose": {"dataset": "cose", "eval_size": 500},
@@ -66,6 +67,9 @@ SIZES: dict[str, dict[str, dict[str, Any]]] = {
         "cose": {"dataset": "cose"},
         "grid": {"dataset": "cose"},
         "best": {"dataset": "esnli"},
+        "accurate": {"dataset": "esnli"},
+        "unguided": {"dataset": "esnli"},
+        "hatexplain": {"dataset": "hatexplain"},
         "whole-esnli": {"dataset": "esnli"},
         "whole-sst": {"dataset": "$REFER_DATA/sst"},
         "whole-cose": {"dataset": "cose"},

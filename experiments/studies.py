@@ -294,6 +294,9 @@ def ood(results: Results, _: Path) -> str:
     return f"{table(headings, rows)}\n\n{note}"
 
 
+RECIPES = [Run("best"), Run("accurate"), Run("unguided", plausibility=0), Run("hatexplain")]
+
+
 def best(results: Results, _: Path) -> str:
     found = results(Run("best"))
     test = found["test"]
@@ -326,5 +329,5 @@ STUDIES = {
     ),
     "errors": Study("Right against wrong predictions (Table 6.1)", tested([REFER]), errors),
     "ood": Study("Out of distribution (Tables 6.5, 6.6)", list(product((REFER, BARE), SETS)), ood),
-    "best": Study("The best run", tested([Run("best")]), best),
+    "best": Study("The best run", tested(RECIPES), best),
 }
