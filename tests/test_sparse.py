@@ -14,7 +14,7 @@ from conftest import DISTILROBERTA, MINILM, real_file
 from data import Example
 from files import UserError
 from formats import collate, encode
-from hardware import autocast, sparse
+from hardware import autocast, kernels, sparse
 from hardware.sparse import attend_sparsely, block_pattern
 from model import Encoder, draw_pattern
 from pretrained import hub, load_encoder
@@ -208,6 +208,24 @@ def test_faithfulness_reaches_the_extractor_through_sparse_attention(
     loss.backward()
     gradient = run.model.extractor.head.weight.grad
     assert gradient.isfinite().all() and gradient.ne(0).all()
+
+
+def test_the_backward_pass_recomputes_with_the_same_choice_of_kernels(big_bird, monkeypatch):
+    """With cuDNN's allowed in only one of the two passes, a GPU stops with an error."""
+    cudnn_allowed = []
+    real = torch.nn.functional.scaled_dot_product_attention
+
+    def spy(*arguments, **options):
+        cudnn_allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
+    monkeypatch.setattr(kernels, "on_plain_cpu", lambda _: False)
+    with autocast("cpu", "float32"):
+        hidden = load_encoder(str(big_bird))(*inputs(800))
+    forward_calls = len(cudnn_allowed)
+    hidden.sum().backward()
+    assert len(cudnn_allowed) > forward_calls and not any(cudnn_allowed)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
