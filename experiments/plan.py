@@ -49,8 +49,8 @@ SCORES = OUT_OF_DISTRIBUTION | {
     "ig": "--audit --explainer ig --steps 20",
     "loo": "--explainer loo",
     "gate": "--explainer gate",
-    "sample": "--eval-size 30",  # of long texts, where leave-one-out takes 800 passes each
-    "sample loo": "--eval-size 30 --explainer loo",
+    "sample": "--eval-size 20",  # of long texts, where leave-one-out takes 800 passes each
+    "sample loo": "--eval-size 20 --explainer loo",
     "other k": "--k " + " ".join(map(str, KS)),
 }
 EXAMPLES = {  # the e-SNLI test rows of Tables 6.4 and 6.7, to be explained
