@@ -11,6 +11,7 @@ HEADINGS = ["accuracy", "comp", "suff", "token F1", "AUPRC"]
 CONVENTION = (
     "Comp and suff are means over k = 1, 5, 10, 20 and 50. Token F1 is of words, at k = 50."
 )
+DEFINITION_OF_F = "F is comprehensiveness less sufficiency, as means over k = 1, 5, 10, 20 and 50."
 PAPERS_AUPRC = "AUPRC is in the paper's convention: over word pieces, by the trapezoid rule."
 UNTRAINED = (
     "Without the explanation losses nothing trains the extractor, so its ranking is arbitrary."
@@ -21,6 +22,10 @@ RANDOM = {"random comp": "comp", "random suff": "suff", "random AUPRC": "auprc"}
 
 def usual(figures: Mapping[str, Any]) -> list[Any]:
     return [figures.get(key, "") for key in ("accuracy", "comp", "suff", "token_f1", "auprc")]
+
+
+def f_of(figures: Mapping[str, Any], prefix: str = "") -> float:
+    return figures[f"{prefix}comp"] - figures[f"{prefix}suff"]
 
 
 def by_chance(figures: Mapping[str, Any]) -> list[float]:

@@ -75,8 +75,17 @@ class Study:
     title: str
     needs: Sequence[tuple[Run, str]]  # runs, and a score of each
     show: Callable[[Results, Path], str]  # it may draw a figure at the path
+    one_size: bool = True  # do its runs share their data, encoder and length?
 
     def page(self, results: Results, figure: Path) -> str:
+        dtypes = " or ".join(sorted({results(each)["settings"]["dtype"] for each, _ in self.needs}))
+        how = self.size(results, dtypes) if self.one_size else f"The runs are in {dtypes}."
+        return (
+            f"# {self.title}\n\n{how} `experiments/reproduce.py` wrote this "
+            f"page.\n\n{self.show(results, figure)}\n"
+        )
+
+    def size(self, results: Results, dtypes: str) -> str:
         run, score = self.needs[0]
         given = results(run)["settings"]
         rows = results(run)[score].get("rows")
@@ -85,13 +94,8 @@ class Study:
             if given["max_steps"]
             else f"at most {given['epochs']} epochs"
         )
-        dtypes = " or ".join(sorted({results(each)["settings"]["dtype"] for each, _ in self.needs}))
         how = f"`{given['dataset']}`, {given['encoder']}, {length} in {dtypes}"
-        how += f", scored on {rows:,} rows." if rows else "."
-        return (
-            f"# {self.title}\n\n{how} `experiments/reproduce.py` wrote this "
-            f"page.\n\n{self.show(results, figure)}\n"
-        )
+        return how + (f", scored on {rows:,} rows." if rows else ".")
 
 
 def tested(runs: Iterable[Run], score: str = "test") -> list[tuple[Run, str]]:

@@ -248,12 +248,10 @@ def main(argv: list[str] | None = None) -> None:
     with command("interrupted; the same command goes on from here"):
         left = [run for run in needed.values() if not done(run, preset)]
         print(f"{len(needed) - len(left)} of {len(needed)} runs are done", flush=True)
-        # The best run is timed on every core.
-        shared = [run for run in left if args.workers > 1 and run.size != "best"]
-        if shared:
-            side_by_side(shared, preset, args.workers)
-        for run in left:
-            if run not in shared:
+        if args.workers > 1:
+            side_by_side(left, preset, args.workers)
+        else:
+            for run in left:
                 attempt(run, preset)
         whole = [
             name for name in chosen if all(done(run, preset) for run, _ in STUDIES[name].needs)

@@ -12,7 +12,19 @@ from typing import Any
 import numpy as np
 
 import metrics
-from pages import CONVENTION, HEADINGS, RANDOM, UNTRAINED, by_chance, draw, over_seeds, table, usual
+from pages import (
+    CONVENTION,
+    DEFINITION_OF_F,
+    HEADINGS,
+    RANDOM,
+    UNTRAINED,
+    by_chance,
+    draw,
+    f_of,
+    over_seeds,
+    table,
+    usual,
+)
 from plan import BARE, EXAMPLE_KS, KS, OUT_OF_DISTRIBUTION, REFER, Results, Run, Study, tested
 from settings import MINILM
 
@@ -256,7 +268,7 @@ def errors(results: Results, _: Path) -> str:
     return f"{table(['predictions', 'rows', *HEADINGS[1:], *RANDOM], rows)}\n\n{CONVENTION}"
 
 
-# 4. Out of distribution, and 5. the best run ---------------------------------------------------
+# 4. Out of distribution, and 5. the recipes ----------------------------------------------------
 
 SETS = ["test", *OUT_OF_DISTRIBUTION]
 
@@ -294,23 +306,28 @@ def ood(results: Results, _: Path) -> str:
     return f"{table(headings, rows)}\n\n{note}"
 
 
-RECIPES = [Run("best"), Run("accurate"), Run("unguided", plausibility=0), Run("hatexplain")]
+RECIPES = {
+    "e-SNLI, for agreement": Run("best"),
+    "e-SNLI, for accuracy": Run("accurate"),
+    "e-SNLI, with no highlights": Run("unguided", plausibility=0),
+    "HateXplain": Run("hatexplain"),
+}
 
 
 def best(results: Results, _: Path) -> str:
-    found = results(Run("best"))
-    test = found["test"]
-    minutes = found["train"]["seconds"] / 60
-    rows = [["here", test["macro_f1"], test["paper"]["token_f1"], test["paper"]["auprc"]]]
-    shown = table(
-        ["", "macro F1", "token F1", "AUPRC"], [*rows, ["the paper", 0.9113, 0.8126, 0.8713]]
-    )
-    note = (
-        f"Accuracy is {test['accuracy']:.4f}. Training took "
-        f"{minutes:.0f} minutes on {found['hardware']}."
-    )
-    note += " The paper trains BigBird-base on all 549,000 rows of `esnli`."
-    return f"{shown}\n\nToken F1 and AUPRC are in the paper's convention. {note}"
+    rows = []
+    for aim, run in RECIPES.items():
+        found = results(run)
+        settings = found["settings"]
+        test = found["test"]
+        as_published = test.get("hatexplain", test["paper"])
+        row = [aim, f"`{settings['dataset']}`", settings["encoder"], f"{test['rows']:,}"]
+        row += [test["accuracy"], test["macro_f1"], f_of(test)]
+        rows.append(row + [as_published.get(key, "") for key in ("token_f1", "iou_f1", "auprc")])
+    headings = ["recipe", "data", "encoder", "test rows", "accuracy", "macro F1", "F"]
+    shown = table([*headings, "token F1", "IOU F1", "AUPRC"], rows)
+    note = "The last three columns are in the paper's convention, or in HateXplain's authors'."
+    return f"{shown}\n\n{DEFINITION_OF_F} {note}"
 
 
 STUDIES = {
@@ -329,5 +346,5 @@ STUDIES = {
     ),
     "errors": Study("Right against wrong predictions (Table 6.1)", tested([REFER]), errors),
     "ood": Study("Out of distribution (Tables 6.5, 6.6)", list(product((REFER, BARE), SETS)), ood),
-    "best": Study("The best run", tested(RECIPES), best),
+    "best": Study("A recipe for each aim", tested(RECIPES.values()), best, one_size=False),
 }

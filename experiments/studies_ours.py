@@ -6,14 +6,11 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from pages import PAPERS_AUPRC, draw, over_seeds, table
+from pages import DEFINITION_OF_F, PAPERS_AUPRC, draw, f_of, over_seeds, table
 from plan import Results, Run, Study
 from settings import Settings
 
-DEFINITION = (
-    "F is comprehensiveness less sufficiency, as means over k = 1, 5, 10, 20 and 50. The judge's F "
-    "is by its own probabilities, at k = 50."
-)
+DEFINITION = f"{DEFINITION_OF_F} The judge's F is by its own probabilities, at k = 50."
 WHOLE = Run("whole-esnli")
 TEACHERS = {
     (guided, teachers): [
@@ -36,10 +33,6 @@ TASKS = {  # each run, and its scores for the extractor and for leave-one-out on
     "cose": (Run("whole-cose"), "test", "loo"),
     "movies": (Run("whole-movies"), "sample", "sample loo"),
 }
-
-
-def f_of(figures: Mapping[str, Any], prefix: str = "") -> float:
-    return figures[f"{prefix}comp"] - figures[f"{prefix}suff"]
 
 
 def faithful(results: Results, _: Path) -> str:
@@ -110,5 +103,6 @@ STUDIES = {
             for effect, score in product((None, 0), (*scores, "audit"))
         ],
         tasks,
+        one_size=False,
     ),
 }

@@ -41,6 +41,8 @@ def small(tiny, toy, keyword_folder, tmp_path, monkeypatch):
         "cose": size | {"dataset": "cose"},
         "best": size | {"epochs": 2},
     }
+    sizes["accurate"] = sizes["hatexplain"] = sizes["best"]
+    sizes["unguided"] = size | {"epochs": 3}
     sizes["grid"] = sizes["cose"] | {"lr": 1e-3}
     sizes["whole-cose"] = sizes["cose"]
     sizes["whole-esnli"] = sizes["whole-movies"] = sizes["esnli"]
@@ -86,6 +88,8 @@ def test_each_run_is_trained_once_and_each_study_written(small, monkeypatch, cap
     whole = reproduce.saved(studies.Run("whole-esnli"), "laptop")
     assert whole["val"]["accuracy"] == whole["val loo"]["accuracy"]
     assert len({whole[name]["comp"] for name in ("val", "val loo", "test")}) > 1
+    best = reproduce.saved(studies.Run("best"), "laptop")["test"]
+    assert f"| {best['paper']['token_f1']:.3f} |  | {best['paper']['auprc']:.3f} |" in pages["best"]
     sst = reproduce.saved(studies.Run("whole-sst"), "laptop")
     assert sst["settings"]["dataset"] == "$REFER_DATA/sst"  # and not this machine's path
     own, loo = (sst[name]["comp"] - sst[name]["suff"] for name in ("test", "loo"))
