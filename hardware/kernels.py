@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 
 import torch
@@ -27,8 +27,15 @@ def autocast(device: str, dtype: str) -> Iterator[None]:
     kind = torch.device(device).type
     half = torch.float16 if dtype == "float16" else torch.bfloat16
     enabled = dtype != "float32"
-    with packed.set({}), torch.autocast(kind, half, enabled=enabled):
+    with packed.set({}), sdpa_kernel(ATTENTION), torch.autocast(kind, half, enabled=enabled):
         yield
+
+
+def same_attention() -> AbstractContextManager:
+    """For what a backward pass computes again: outside `autocast`, it would get cuDNN's kernel."""
+    if torch.compiler.is_compiling() or not torch.backends.cuda.cudnn_sdp_enabled():
+        return nullcontext()  # the kernel is fixed already
+    return sdpa_kernel(ATTENTION)
 
 
 def on_plain_cpu(x: Tensor) -> bool:
@@ -71,8 +78,7 @@ def attend(
     if suits_cpu or not on_plain_cpu(q):
         if bias.requires_grad and not q.requires_grad:
             q = q.detach().requires_grad_()  # CUDA prepares a backward pass only for q, k or v
-        # Chosen here, since sparse attention runs this again in the backward pass.
-        with sdpa_kernel(ATTENTION):
+        with same_attention():
             return F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype), p, scale=scale)
 
     tiny = k.shape[2] <= 48  # products this small are faster in float32 than in bfloat16

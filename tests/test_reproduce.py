@@ -242,8 +242,10 @@ def test_the_papers_size_trains_with_the_papers_settings(small, monkeypatch):
     stand_in = reproduce.SIZES["laptop"]["esnli"]
     monkeypatch.setitem(reproduce.SIZES, "paper", dict.fromkeys(reproduce.SIZES["paper"], stand_in))
     reproduce.main(["errors", "best", "--preset", "paper"])
-    (found,) = (json.loads(path.read_text()) for path in small.parent.glob("*/runs/*.json"))
-    assert (found["settings"]["preset"], found["settings"]["lr"]) == ("paper", 2e-5)
+    files = small.parent.glob("*/runs/*.json")
+    found = [json.loads(path.read_text())["settings"] for path in files]
+    assert sorted(settings["plausibility"] for settings in found) == [0, 1]  # the others are shared
+    assert {(settings["preset"], settings["lr"]) for settings in found} == {("paper", 2e-5)}
     assert sorted(path.name for path in small.parent.glob("paper/*.md")) == ["best.md", "errors.md"]
 
 
