@@ -134,8 +134,8 @@ TOY = frozendict(
     dropout=0.0,
 )
 PRESETS: dict[str, Any] = {"laptop": {}, "gpu": GPU, "paper": PAPER}
-# A cut teaches the effect loss one number, and these 1,600 reviews have 750 words each to rate.
-# With so little to learn from, it makes the rationales worse.
+# The effect loss makes these rationales worse, probably for want of data: a cut teaches it one
+# number, and the 1,600 reviews have 750 words each to rate.
 MOVIES = frozendict(max_length=4096, effect=0.0)
 FOR_DATASET: dict[tuple[str, str], Any] = {  # what a data set changes in a preset
     ("toy", "laptop"): TOY,

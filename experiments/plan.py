@@ -75,11 +75,11 @@ class Study:
     title: str
     needs: Sequence[tuple[Run, str]]  # runs, and a score of each
     show: Callable[[Results, Path], str]  # it may draw a figure at the path
-    one_size: bool = True  # do its runs share their data, encoder and length?
 
     def page(self, results: Results, figure: Path) -> str:
         dtypes = " or ".join(sorted({results(each)["settings"]["dtype"] for each, _ in self.needs}))
-        how = self.size(results, dtypes) if self.one_size else f"The runs are in {dtypes}."
+        sizes = {run.size for run, _ in self.needs}
+        how = self.size(results, dtypes) if len(sizes) == 1 else f"The runs are in {dtypes}."
         return (
             f"# {self.title}\n\n{how} `experiments/reproduce.py` wrote this "
             f"page.\n\n{self.show(results, figure)}\n"

@@ -346,5 +346,5 @@ STUDIES = {
     ),
     "errors": Study("Right against wrong predictions (Table 6.1)", tested([REFER]), errors),
     "ood": Study("Out of distribution (Tables 6.5, 6.6)", list(product((REFER, BARE), SETS)), ood),
-    "best": Study("A recipe for each aim", tested(RECIPES.values()), best, one_size=False),
+    "best": Study("A recipe for each aim", tested(RECIPES.values()), best),
 }

@@ -103,6 +103,5 @@ STUDIES = {
             for effect, score in product((None, 0), (*scores, "audit"))
         ],
         tasks,
-        one_size=False,
     ),
 }
