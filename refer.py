@@ -38,6 +38,8 @@ from model import Encoder
 SUFF_MARGIN = 0.1  # sufficiency, "r is enough": the loss on r should be this far below that on x
 COMP_MARGIN = 1.0  # comprehensiveness, "r is needed": the loss on the rest, this far above it
 EFFECT_SCALE = 4.0  # from a mean of scores to a probability. It sets how large the scores grow
+LONG = 64  # words: a row with more learns its effects from slopes, and not from cuts
+SLOPE_SCALE = 0.3  # so that its effects come out about as large as a short row's
 PULL = 0.4  # how far people's highlights move a score, for each unit of the plausibility weight
 
 
@@ -100,14 +102,26 @@ class REFER(Method):
         return dict(loss=loss, task=task, suff=suff, comp=comp, effect=effect, plaus=plaus)
 
     def effect_loss(self, effects: Tensor, batch: Batch) -> Tensor:
-        """For any cut, the effects of r less those of the rest should give p(r) - p(rest).
+        """The effects, (B, C, W), should say what deleting words does to the task model."""
+        short = [i for i, row in enumerate(batch.rows) if len(row.gold) <= LONG]
+        long = [i for i, row in enumerate(batch.rows) if len(row.gold) > LONG]
+        errors = []
+        self.task.eval()  # dropout would only blur what there is to learn
+        if short:
+            errors.append(self.error_on_cuts(effects[short], batch.take(short)))
+        if long:
+            errors.append(self.error_on_slopes(effects[long], batch.take(long)))
+        self.task.train(self.training)
+        return mean(torch.cat(errors), batch)
+
+    def error_on_cuts(self, effects: Tensor, batch: Batch) -> Tensor:
+        """For any cut, the effects of r less those of the rest should give p(r) - p(rest). (B,)
 
         That difference is comprehensiveness less sufficiency, so the words with the highest
         effects make the most faithful rationale. The idea is FastSHAP's (Jethani et al. 2022).
         """
         n = batch.words.sum(1, keepdim=True)  # (B, 1)
         errors = []
-        self.task.eval()  # dropout would only blur what there is to learn
         for k in self.effect_ks:
             r = self.select(draw_ranking(effects, batch), batch.words, k)  # (B, W)
             with torch.no_grad():
@@ -115,8 +129,25 @@ class REFER(Method):
             signs = 2 * r[:, None] - 1  # (B, 1, W): +1 on r, and -1 on the rest
             predicted = EFFECT_SCALE * (signs * effects).sum(2) / n  # (B, C)
             errors.append((predicted - actual).square().sum(1))
-        self.task.train(self.training)
-        return mean(torch.stack(errors).mean(0), batch)
+        return torch.stack(errors).mean(0)
+
+    @torch.enable_grad()
+    def error_on_slopes(self, effects: Tensor, batch: Batch) -> Tensor:
+        """A word's effect should follow the slope of a class's logit in its gate (model.py). (B,)
+
+        A cut gives one number, which is too little to share out among hundreds of words. A slope
+        is only a local estimate, but one backward pass gives every word its own.
+        """
+        n = batch.words.sum(1)  # (B,)
+        any_class = torch.randint_like(batch.labels, effects.shape[1])
+        r = self.select(torch.randn_like(effects[:, 0]), batch.words, 50).requires_grad_()
+        lead = self.task(batch, r) - self.task(batch, 1 - r)  # (B, C): of r over the rest
+        lead = lead - lead.mean(1, keepdim=True)  # as the effects are
+        (slopes,) = torch.autograd.grad(lead.gather(1, any_class[:, None]).sum(), r)  # (B, W)
+        # Rows differ a hundredfold in their slopes, and a few words dwarf the others.
+        usual = slopes.abs().sum(1) / n
+        actual = SLOPE_SCALE * torch.asinh(slopes / usual[:, None].clamp(min=1e-12))
+        return (effects_on(any_class, effects) - actual).square().sum(1) / n
 
     def task_on_rest(self, batch: Batch, keep: Tensor) -> Tensor:
         """The task model's logits, with a gradient for `keep` but none for its weights.

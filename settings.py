@@ -134,17 +134,14 @@ TOY = frozendict(
     dropout=0.0,
 )
 PRESETS: dict[str, Any] = {"laptop": {}, "gpu": GPU, "paper": PAPER}
-# The effect loss makes these rationales worse, probably for want of data: a cut teaches it one
-# number, and the 1,600 reviews have 750 words each to rate.
-MOVIES = frozendict(max_length=4096, effect=0.0)
 FOR_DATASET: dict[tuple[str, str], Any] = {  # what a data set changes in a preset
     ("toy", "laptop"): TOY,
     ("cose", "laptop"): {"epochs": 2, "lr": 2e-4},  # a row is five sequences
-    ("movies", "laptop"): MOVIES | {"batch_size": 8, "lr": 2e-4, "epochs": 1},
+    ("movies", "laptop"): {"max_length": 4096, "batch_size": 8, "lr": 2e-4, "epochs": 1},
     ("hatexplain", "laptop"): {"train_size": None, "epochs": 2},
     ("esnli", "gpu"): {"train_size": None, "epochs": 1, "batch_size": 256},
-    ("movies", "gpu"): MOVIES | {"batch_size": 8, "lr": 5e-5},
-    ("movies", "paper"): MOVIES,
+    ("movies", "gpu"): {"max_length": 4096, "batch_size": 8, "lr": 5e-5},
+    ("movies", "paper"): {"max_length": 4096},
 }
 # What --classifier changes in any preset. Its encoder is mostly larger than MiniLM.
 FOR_CLASSIFIER = frozendict(

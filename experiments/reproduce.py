@@ -38,7 +38,6 @@ from baselines import PaperREFER
 from explain import Explainer
 from files import UserError, command, existing, notice, write_text
 from plan import EXAMPLE_KS, EXAMPLES, SCORES, Run
-from settings import Settings
 
 STUDIES = studies.STUDIES | studies_ours.STUDIES
 RECIPE: dict[str, Any] = {  # for accuracy and agreement with people, chosen on validation rows
@@ -61,7 +60,7 @@ SIZES: dict[str, dict[str, dict[str, Any]]] = {
         "whole-esnli": {"dataset": "esnli-small", "eval_size": 1000},
         "whole-sst": {"dataset": "$REFER_DATA/sst", "eval_size": 1000},
         "whole-cose": {"dataset": "cose", "eval_size": 500},
-        "whole-movies": {"dataset": "movies", "effect": Settings.effect},
+        "whole-movies": {"dataset": "movies"},
     },
     "paper": {
         "esnli": {"dataset": "esnli"},
@@ -74,7 +73,7 @@ SIZES: dict[str, dict[str, dict[str, Any]]] = {
         "whole-esnli": {"dataset": "esnli"},
         "whole-sst": {"dataset": "$REFER_DATA/sst"},
         "whole-cose": {"dataset": "cose"},
-        "whole-movies": {"dataset": "movies", "effect": Settings.effect},
+        "whole-movies": {"dataset": "movies"},
     },
 }
 

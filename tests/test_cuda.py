@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import explain
+import refer
 import runs
 import score
 import train
@@ -31,6 +32,13 @@ def test_every_method_trains_and_explains(tiny, tiny_t5, keywords, tmp_path, cap
         capsys.readouterr()
         explain.main([str(tmp_path), "--device", device, "the baker was happy"])
         assert "baker" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_slopes_teach_in_16_bits(tiny, keywords, tmp_path, monkeypatch, dtype):
+    monkeypatch.setattr(refer, "LONG", 0)
+    flags = f"--device cuda --dtype {dtype} --plausibility 0 --estimator none --epochs 8".split()
+    assert results(train_quickly(tmp_path, tiny, keywords, *flags))["test"]["auprc"] > 0.9
 
 
 @pytest.mark.parametrize("dtype", HALVES)

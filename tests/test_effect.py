@@ -61,7 +61,59 @@ def test_the_loss_is_its_equation_row_by_row(make_run, monkeypatch, examples, sh
     torch.testing.assert_close(found, sum(errors) / len(errors))
 
 
-def test_it_teaches_the_extractor_alone_and_leaves_dropout_on(make_run):
+@pytest.mark.parametrize(("examples", "shape"), SHAPES)
+def test_a_long_row_learns_what_a_small_step_in_each_gate_does(
+    make_run, monkeypatch, examples, shape
+):
+    run = make_run(shape=shape)
+    model = with_random_heads(run).double()
+    batch = collate(rows_of(run, examples[:2]))
+    r = model.select(torch.randn(batch.words.shape, dtype=torch.double), batch.words, 50)
+    monkeypatch.setattr(model, "select", lambda *_: r.clone())
+    monkeypatch.setattr(torch, "randint_like", lambda labels, _: torch.ones_like(labels))
+    effects = model.extractor.rate(batch)[1]
+    with torch.no_grad():  # as in validation
+        found = model.error_on_slopes(effects, batch)
+
+    for i, row in enumerate(batch.rows):
+        slopes = torch.zeros(len(row.gold), dtype=torch.double)
+        for w in range(len(slopes)):
+            keep = r if r[i, w] else 1 - r  # the half that has the word
+            step = torch.zeros_like(r)
+            step[i, w] = 1e-5
+            change = (model.task(batch, keep + step) - model.task(batch, keep - step))[i]
+            slopes[w] = (change[1] - change.mean()).item()
+        actual = refer.SLOPE_SCALE * torch.asinh(slopes / slopes.abs().mean())
+        expected = (effects[i, 1, : len(slopes)] - actual).square().mean()
+        assert found[i].item() == pytest.approx(expected.item(), rel=1e-5)
+
+
+def test_a_rows_own_length_chooses_its_teacher(make_run, monkeypatch):
+    run = make_run(("bad", "good"), (1, 0))
+    lengths = [refer.LONG + 1, 3, refer.LONG, refer.LONG + 9]
+    batch = collate(rows_of(run, [Example(("happy " * n,)) for n in lengths]))
+    monkeypatch.setattr(run.model, "error_on_cuts", lambda _, part: 1.0 * part.words.sum(1))
+    monkeypatch.setattr(run.model, "error_on_slopes", lambda effects, _: 1000 * effects[:, 0, 0])
+    effects = torch.tensor([1.0, 2, 4, 8])[:, None, None]
+    assert run.model.effect_loss(effects, batch) == (3 + refer.LONG + 1000 + 8000) / 4
+
+
+def test_it_alone_finds_the_word_in_a_long_text(tiny, tmp_path):
+    rng = random.Random(0)
+    lines = ["text,label"]
+    for _ in range(300):
+        word, label = rng.choice([("*happy*", "good"), ("*sad*", "bad")])
+        words = rng.choices(data.PEOPLE, k=76) + [word] * 4
+        lines.append(f"{' '.join(rng.sample(words, 80))},{label}")
+    (file := tmp_path / "a.csv").write_text("\n".join(lines))
+    flags = "--plausibility 0 --estimator none --epochs 3 --batch-size 8 --lr 2e-3".split()
+    test = results(train_quickly(tmp_path / "run", tiny, str(file), *flags))["test"]
+    assert test["auprc"] > 0.85  # cuts reach 0.3
+
+
+@pytest.mark.parametrize("long", [0, refer.LONG])
+def test_it_teaches_the_extractor_alone_and_leaves_dropout_on(make_run, monkeypatch, long):
+    monkeypatch.setattr(refer, "LONG", long)
     run = make_run()
     run.model.train().loss(collate(rows_of(run)))["effect"].backward()
     assert gradients(run.model.extractor).any() and not gradients(run.model.task).any()

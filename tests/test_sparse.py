@@ -191,22 +191,22 @@ def test_a_short_encoder_is_warm_started_for_long_inputs(name):
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("dtype", "effect"), [("float32", 0.0), ("bfloat16", 4.0)])
 def test_faithfulness_reaches_the_extractor_through_sparse_attention(
-    big_bird, tmp_path, make_run, toy, dtype, device
+    big_bird, tmp_path, make_run, toy, dtype, effect, device
 ):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     folder = shutil.copytree(big_bird, tmp_path / "big_bird")
     shutil.copy(real_file("bigbird/spiece.model"), folder)
-    run = make_run(encoder=str(folder), plausibility=0.0, effect=0.0, dtype=dtype, device=device)
+    run = make_run(encoder=str(folder), plausibility=0, effect=effect, dtype=dtype, device=device)
     texts = [" ".join(example.texts[0] for example in toy.train[:n]) for n in (200, 180)]
     rows = [encode(Example((text,), 1), run.tokenizer, 4096) for text in texts]
     assert min(len(row.gold) for row in rows) > 2 * 704  # so both halves are sparse too
     with autocast(run.model.settings.device, run.model.settings.dtype):
         loss = run.model.train().loss(collate(rows, device))["loss"]
     loss.backward()
-    gradient = run.model.extractor.head.weight.grad
+    gradient = (run.model.extractor.effect_head or run.model.extractor.head).weight.grad
     assert gradient.isfinite().all() and gradient.ne(0).all()
 
 

@@ -202,14 +202,6 @@ def test_nonsense_flags_are_refused(flags, bad):
     assert not os.listdir()
 
 
-@pytest.mark.parametrize("preset", ["laptop", "gpu", "paper"])
-def test_movies_has_the_effect_loss_only_where_it_is_asked_for_or_needed(preset):
-    movies = {"dataset": "movies", "preset": preset, "device": "cpu"}
-    assert runs.configure(**movies).effect == 0
-    assert runs.configure(**movies, effect=4.0).effect == 4
-    assert runs.configure(**movies, method="fitted").effect == 4
-
-
 def test_presets_follow_the_device(monkeypatch):
     assert settings.resolve(device="cpu").preset == "laptop"
     paper = settings.resolve(preset="paper", batch_size=4)
