@@ -39,7 +39,6 @@ SUFF_MARGIN = 0.1  # sufficiency, "r is enough": the loss on r should be this fa
 COMP_MARGIN = 1.0  # comprehensiveness, "r is needed": the loss on the rest, this far above it
 EFFECT_SCALE = 4.0  # from a mean of scores to a probability. It sets how large the scores grow
 LONG = 64  # words: a row with more learns its effects from slopes, and not from cuts
-SLOPE_SCALE = 0.3  # so that its effects come out about as large as a short row's
 PULL = 0.4  # how far people's highlights move a score, for each unit of the plausibility weight
 
 
@@ -144,9 +143,9 @@ class REFER(Method):
         lead = self.task(batch, r) - self.task(batch, 1 - r)  # (B, C): of r over the rest
         lead = lead - lead.mean(1, keepdim=True)  # as the effects are
         (slopes,) = torch.autograd.grad(lead.gather(1, any_class[:, None]).sum(), r)  # (B, W)
-        # Rows differ a hundredfold in their slopes, and a few words dwarf the others.
+        # In units of the row's usual slope. asinh keeps a few words from dwarfing the others.
         usual = slopes.abs().sum(1) / n
-        actual = SLOPE_SCALE * torch.asinh(slopes / usual[:, None].clamp(min=1e-12))
+        actual = torch.asinh(slopes / usual[:, None].clamp(min=1e-12))
         return (effects_on(any_class, effects) - actual).square().sum(1) / n
 
     def task_on_rest(self, batch: Batch, keep: Tensor) -> Tensor:

@@ -83,7 +83,7 @@ def test_a_long_row_learns_what_a_small_step_in_each_gate_does(
             step[i, w] = 1e-5
             change = (model.task(batch, keep + step) - model.task(batch, keep - step))[i]
             slopes[w] = (change[1] - change.mean()).item()
-        actual = refer.SLOPE_SCALE * torch.asinh(slopes / slopes.abs().mean())
+        actual = torch.asinh(slopes / slopes.abs().mean())
         expected = (effects[i, 1, : len(slopes)] - actual).square().mean()
         assert found[i].item() == pytest.approx(expected.item(), rel=1e-5)
 
