@@ -33,7 +33,7 @@ COMMANDS = {
     "esnli-small-etp": "--dataset esnli-small --method etp",
     "sst2-fitted": f"--dataset sst-texts --classifier {SST2} --eval-size 500",
     "cose": "--dataset cose --effect 0",
-    "movies": "--dataset movies --effect 0",
+    "movies": "--dataset movies",
     "movies-512": "--dataset movies --max-length 512 --effect 0",
 }
 for method in "refer refer-paper unirex-dlm unirex-slm sgt fresh a2r plain".split():

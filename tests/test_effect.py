@@ -106,9 +106,9 @@ def test_it_alone_finds_the_word_in_a_long_text(tiny, tmp_path):
         words = rng.choices(data.PEOPLE, k=76) + [word] * 4
         lines.append(f"{' '.join(rng.sample(words, 80))},{label}")
     (file := tmp_path / "a.csv").write_text("\n".join(lines))
-    flags = "--plausibility 0 --estimator none --epochs 3 --batch-size 8 --lr 2e-3".split()
+    flags = "--plausibility 0 --estimator none --epochs 5 --batch-size 8 --lr 2e-3".split()
     test = results(train_quickly(tmp_path / "run", tiny, str(file), *flags))["test"]
-    assert test["auprc"] > 0.85  # cuts reach 0.3
+    assert test["auprc"] > 0.9  # cuts reach 0.5
 
 
 @pytest.mark.parametrize("long", [0, refer.LONG])
