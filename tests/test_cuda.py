@@ -6,12 +6,13 @@ import pytest
 import torch
 
 import explain
-import refer
 import runs
 import score
 import train
 from baselines import METHODS
 from conftest import interrupt, log, results, rows_of, train_quickly
+from formats import collate
+from hardware import autocast
 from scoring import pick_explainers, predict
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -35,10 +36,18 @@ def test_every_method_trains_and_explains(tiny, tiny_t5, keywords, tmp_path, cap
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-def test_slopes_teach_in_16_bits(tiny, keywords, tmp_path, monkeypatch, dtype):
-    monkeypatch.setattr(refer, "LONG", 0)
-    flags = f"--device cuda --dtype {dtype} --plausibility 0 --estimator none --epochs 8".split()
-    assert results(train_quickly(tmp_path, tiny, keywords, *flags))["test"]["auprc"] > 0.9
+def test_slopes_teach_in_16_bits_as_in_32(keyword_run, dtype):
+    run = runs.load(keyword_run, "cuda", dtype)
+    rows = rows_of(run, [runs.Example(("the tall baker was happy at home " * 10,))])
+    batch = collate(rows, "cuda")
+    lessons = []
+    for each in ("float32", dtype):
+        torch.manual_seed(0)
+        effects = torch.zeros(1, 2, 70, device="cuda", requires_grad=True)
+        with autocast("cuda", each):
+            error = run.model.error_on_slopes(effects, batch)
+        lessons += torch.autograd.grad(error.sum(), effects)
+    assert (lessons[0] - lessons[1]).norm() < 0.2 * lessons[0].norm()
 
 
 @pytest.mark.parametrize("dtype", HALVES)
