@@ -76,6 +76,11 @@ class Method(nn.Module):
         return F.cross_entropy(logits, batch.labels, reduction="none", label_smoothing=smoothing)
 
 
+def of_class(values: Tensor, labels: Tensor) -> Tensor:
+    """(B, C) to (B,)."""
+    return values.gather(1, labels[:, None])[:, 0]
+
+
 def mean(losses: Tensor, batch: Batch) -> Tensor:
     """A step may run as several batches. Divided by the rows of the whole step, they add up."""
     return losses.sum() / len(batch.step)

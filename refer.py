@@ -32,7 +32,7 @@ from torch import Tensor, nn
 
 from aimle import ESTIMATORS
 from formats import Batch
-from method import Method, Signed, mean
+from method import Method, Signed, mean, of_class
 from model import Encoder
 
 SUFF_MARGIN = 0.1  # sufficiency, "r is enough": the loss on r should be this far below that on x
@@ -139,10 +139,11 @@ class REFER(Method):
         """
         n = batch.words.sum(1)  # (B,)
         any_class = torch.randint_like(batch.labels, effects.shape[1])
-        r = self.select(torch.randn_like(effects[:, 0]), batch.words, 50).requires_grad_()
+        noise = torch.randn_like(effects[:, 0])  # (B, W)
+        r = self.select(noise, batch.words, 50).requires_grad_()  # a random half of the words
         lead = self.task(batch, r) - self.task(batch, 1 - r)  # (B, C): of r over the rest
         lead = lead - lead.mean(1, keepdim=True)  # as the effects are
-        (slopes,) = torch.autograd.grad(lead.gather(1, any_class[:, None]).sum(), r)  # (B, W)
+        (slopes,) = torch.autograd.grad(of_class(lead, any_class).sum(), r)  # (B, W)
         # In units of the row's usual slope. asinh keeps a few words from dwarfing the others.
         usual = slopes.abs().sum(1) / n
         actual = torch.asinh(slopes / usual[:, None].clamp(min=1e-12))

@@ -19,7 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from baselines.regression import lime_kernel, regress, shapley_kernel
 from formats import Batch
-from method import Method
+from method import Method, of_class
 from refer import TaskModel
 from settings import CUTS, IG_STEPS
 
@@ -34,11 +34,6 @@ class Explainer(NamedTuple):
     is_control: bool = False
     gap: Callable | None = None  # how far the scores are from exact, if they are a sum over steps
     has_steps: bool = False  # whether `rank` takes `steps`, of which more are slower and better
-
-
-def of_class(values: Tensor, labels: Tensor) -> Tensor:
-    """(B, C) to (B,)."""
-    return values.gather(1, labels[:, None])[:, 0]
 
 
 @torch.enable_grad()

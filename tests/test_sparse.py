@@ -191,7 +191,7 @@ def test_a_short_encoder_is_warm_started_for_long_inputs(name):
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-@pytest.mark.parametrize(("dtype", "effect"), [("float32", 0.0), ("bfloat16", 4.0)])
+@pytest.mark.parametrize(("dtype", "effect"), [("float32", 0), ("bfloat16", 0), ("bfloat16", 4)])
 def test_faithfulness_reaches_the_extractor_through_sparse_attention(
     big_bird, tmp_path, make_run, toy, dtype, effect, device
 ):
